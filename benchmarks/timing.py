@@ -1,0 +1,129 @@
+"""Time the same work, done by several libraries, through one of the ways that users call it."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Interface = Literal["scan", "vmap", "jit", "eager"]
+ROUNDS = 9
+SECONDS_PER_ROUND = 0.06
+
+
+@dataclasses.dataclass
+class Work:
+    """`step(state, inputs) -> (state, outputs)`, repeated with the same inputs."""
+
+    step: Callable[[Any, Any], tuple[Any, Any]]
+    state: Any = None
+    inputs: Any = None
+
+
+@dataclasses.dataclass
+class Row:
+    """One comparison. `build` gives our work under "ours", each peer's, and maybe a "floor"."""
+
+    name: str
+    size: str
+    interface: Interface
+    build: Callable[[], dict[str, Work]]
+    seeds: int = 1
+
+
+@dataclasses.dataclass
+class Timing:
+    seconds: list[float]
+    compile_seconds: float | None
+    peak_bytes: int | None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def measure(row: Row) -> dict[str, Timing]:
+    """Time each contender's step. Rounds alternate between them, so drift hits all alike."""
+    runners = {name: _Runner(work, row) for name, work in row.build().items()}
+    counts = {name: runner.calibrate() for name, runner in runners.items()}
+    for _ in range(ROUNDS):
+        for name, runner in runners.items():
+            runner.timing.seconds.append(runner.run(counts[name]))
+    return {name: runner.timing for name, runner in runners.items()}
+
+
+class _Runner:
+    def __init__(self, work: Work, row: Row) -> None:
+        step, state, inputs = work.step, work.state, work.inputs
+        if row.interface == "vmap":
+            step = jax.vmap(step)
+            state, inputs = _per_seed((state, inputs), row.seeds)
+        self.in_loop = row.interface in ("scan", "vmap")
+        self.state, self.inputs = jax.tree.map(jnp.copy, state), inputs
+        self.timing = Timing([], None, None)
+        if row.interface == "eager":
+            self.call = step
+            return
+
+        jax.clear_caches()
+        start = time.perf_counter()
+        self.call = jax.jit(_looped(step) if self.in_loop else step, donate_argnums=0)
+        arguments = (self.state, inputs, 1) if self.in_loop else (self.state, inputs)
+        memory = self.call.lower(*arguments).compile().memory_analysis()
+        self.timing.compile_seconds = time.perf_counter() - start
+        self.timing.peak_bytes = (
+            memory.argument_size_in_bytes
+            + memory.output_size_in_bytes
+            + memory.temp_size_in_bytes
+            - memory.alias_size_in_bytes
+        )
+
+    def run(self, count: int) -> float:
+        """Return the seconds per step, over `count` steps."""
+        start = time.perf_counter()
+        if self.in_loop:
+            self.state, outputs = self.call(self.state, self.inputs, count)
+        else:
+            for _ in range(count):
+                self.state, outputs = self.call(self.state, self.inputs)
+        jax.block_until_ready((self.state, outputs))
+        return (time.perf_counter() - start) / count
+
+    def calibrate(self) -> int:
+        self.run(2)
+        count = 2
+        while (seconds := self.run(count)) * count < SECONDS_PER_ROUND / 4:
+            count *= 4
+        return max(2, int(SECONDS_PER_ROUND / seconds))
+
+
+def _looped(step: Callable[..., Any]) -> Callable[..., Any]:
+    step = jax.jit(step)  # Traced once, for its shapes and for the loop.
+
+    def loop(state: Any, inputs: Any, count: int) -> tuple[Any, Any]:
+        def body(_: Any, carry: Any) -> Any:
+            # The barrier keeps the work from being lifted out of the loop as a constant, and
+            # carrying the outputs keeps them from being dropped.
+            inputs, _ = lax.optimization_barrier(carry[1:])
+            state, outputs = step(carry[0], inputs)
+            return state, inputs, outputs
+
+        blank = jax.tree.map(jnp.zeros_like, step.eval_shape(state, inputs)[1])
+        state, _, outputs = lax.fori_loop(0, count, body, (state, inputs, blank))
+        return state, outputs
+
+    return loop
+
+
+def _per_seed(tree: Any, seeds: int) -> Any:
+    def spread(leaf: Any) -> Any:
+        leaf = jnp.asarray(leaf)
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jax.random.split(leaf, seeds)
+        return jnp.broadcast_to(leaf, (seeds, *leaf.shape))
+
+    return jax.tree.map(spread, tree)

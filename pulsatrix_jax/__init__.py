@@ -1,0 +1,88 @@
+"""Functional reinforcement-learning primitives in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from pulsatrix_jax.buffers.minibatches import minibatches
+from pulsatrix_jax.buffers.replay import ReplayBuffer
+from pulsatrix_jax.buffers.rollout import RolloutBatch, RolloutBuffer
+from pulsatrix_jax.core.checks import drop_checkify
+from pulsatrix_jax.core.keys import fast_key, fast_split, key_from_seed
+from pulsatrix_jax.core.loops import scan, varying
+from pulsatrix_jax.core.spaces import Box, Discrete
+from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.envs.base import Environment, EnvState, StepResult
+from pulsatrix_jax.envs.cartpole import CartPole, ContinuousCartPole
+from pulsatrix_jax.envs.hypergrid import HyperGrid
+from pulsatrix_jax.envs.rollout import recurrent_rollout, rollout
+from pulsatrix_jax.envs.vector import VectorEnv, VectorState
+from pulsatrix_jax.losses.distributions import Categorical, Gaussian
+from pulsatrix_jax.losses.policy import clipped_surrogate_loss
+from pulsatrix_jax.losses.value import value_loss
+from pulsatrix_jax.returns.advantages import gae, standardize, vtrace
+
+if TYPE_CHECKING:
+    from pulsatrix_jax import agents
+    from pulsatrix_jax.agents.base import evaluate, train
+    from pulsatrix_jax.experiment.fit import Diverged, Run, fit
+
+# The layers above the primitives load on first use, with their network and host-side libraries.
+_LAZY = {
+    "evaluate": "agents.base",
+    "train": "agents.base",
+    "Diverged": "experiment.fit",
+    "Run": "experiment.fit",
+    "fit": "experiment.fit",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "agents":
+        return importlib.import_module(f"{__name__}.agents")
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+__all__ = [
+    "Box",
+    "CartPole",
+    "Categorical",
+    "ContinuousCartPole",
+    "Discrete",
+    "Diverged",
+    "EnvState",
+    "Environment",
+    "Gaussian",
+    "HyperGrid",
+    "ReplayBuffer",
+    "RolloutBatch",
+    "RolloutBuffer",
+    "Run",
+    "StepResult",
+    "Transition",
+    "VectorEnv",
+    "VectorState",
+    "agents",
+    "clipped_surrogate_loss",
+    "drop_checkify",
+    "evaluate",
+    "fast_key",
+    "fast_split",
+    "fit",
+    "gae",
+    "key_from_seed",
+    "minibatches",
+    "recurrent_rollout",
+    "rollout",
+    "scan",
+    "standardize",
+    "train",
+    "value_loss",
+    "varying",
+    "vtrace",
+]

@@ -1,0 +1,7 @@
+"""Learning recipes, one per file, built on the public primitives."""
+
+from pulsatrix_jax.agents.base import Agent
+from pulsatrix_jax.agents.networks import MLP
+from pulsatrix_jax.agents.ppo import PPO
+
+__all__ = ["MLP", "PPO", "Agent"]

@@ -1,0 +1,156 @@
+"""What an agent is, and the two loops that all agents share: `train` and `evaluate`."""
+
+import abc
+import dataclasses
+import functools
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.keys import fast_split
+from pulsatrix_jax.core.loops import match_carry, scan
+from pulsatrix_jax.envs.base import Environment, check_environment
+from pulsatrix_jax.envs.vector import VectorEnv
+
+Metrics: TypeAlias = dict[str, Array]
+
+
+class Agent(struct.PyTreeNode, abc.ABC):
+    """An environment and hyperparameters. Everything that changes lives in the state."""
+
+    env: Environment
+
+    def __post_init__(self) -> None:
+        # Static fields key jit's cache, so 1e3 becomes 1000 and a list of sizes a tuple.
+        for field in dataclasses.fields(self):
+            if not field.metadata.get("pytree_node", True):
+                if field.type is int:
+                    checks.normalize_sizes(self, field.name)
+                elif field.type == tuple[int, ...]:
+                    sizes = (checks.check_size(field.name, n) for n in getattr(self, field.name))
+                    object.__setattr__(self, field.name, tuple(sizes))
+
+    @property
+    @abc.abstractmethod
+    def steps_per_update(self) -> int:
+        """The transitions that one `step` collects, over all environments."""
+
+    @abc.abstractmethod
+    def act(self, key: Array, state: Any, observations: Array, greedy: bool = True) -> Array:
+        """Choose an action for each row of `observations`."""
+
+    @abc.abstractmethod
+    def _init(self, key: Array) -> Any:
+        """The body of `init`."""
+
+    @abc.abstractmethod
+    def _step(self, state: Any, progress: Array) -> tuple[Any, Metrics]:
+        """The body of `step`."""
+
+    def check(self) -> None:
+        """Raise `ValueError` if the environment is unsuitable or a concrete setting is bad."""
+        check_environment(self.env)
+
+    def init(self, key: Array) -> Any:
+        """Return the state before any learning. Its `params` are what is learned."""
+        self.check()
+        return _init(self, key)
+
+    def step(self, state: Any, progress: Any = 0.0) -> tuple[Any, Metrics]:
+        """Collect and learn once. `progress` is the share of the run done, for schedules."""
+        self.check()
+        checks.check_fraction(progress=progress)
+        return _step(self, state, progress)
+
+
+def _as_float32(agent: Agent) -> Agent:
+    """With x64 on, swept hyperparameters are float64, and would widen the parameters."""
+
+    def narrow(leaf: Any) -> Any:
+        return leaf.astype(jnp.float32) if leaf.dtype == jnp.float64 else leaf
+
+    return jax.tree.map(narrow, agent.replace(env=None)).replace(env=agent.env)
+
+
+@jax.jit
+def _init(agent: Agent, key: Array) -> Any:
+    return _as_float32(agent)._init(key)
+
+
+@jax.jit
+def _step(agent: Agent, state: Any, progress: Array) -> tuple[Any, Metrics]:
+    return _as_float32(agent)._step(state, progress.astype(jnp.float32))
+
+
+def count_updates(agent: Agent, total_steps: int) -> int:
+    """The number of whole updates that fit in `total_steps`."""
+    total_steps = checks.check_size("total_steps", total_steps, high=2**62)
+    if total_steps < agent.steps_per_update:
+        raise ValueError(
+            f"total_steps: expected at least the {agent.steps_per_update:,} steps of one update, "
+            f"got {total_steps:,}"
+        )
+    return checks.check_size("the number of updates", total_steps // agent.steps_per_update)
+
+
+def run_update(agent: Agent, state: Any, index: Array, num_updates: Any) -> tuple[Any, Metrics]:
+    """Make update number `index` of a run."""
+    return agent.step(state, index.astype(jnp.float32) / jnp.asarray(num_updates, jnp.float32))
+
+
+def train(key: Array, agent: Agent, total_steps: int) -> tuple[Any, Metrics]:
+    """Train for as many whole updates as fit in `total_steps`. Gives `(state, metrics)`.
+
+    Each metric has one row per update. The function is pure: jit it with `total_steps` static,
+    and vmap it over keys or over the agent's leaves.
+    """
+    agent.check()
+    return _train(key, agent, count_updates(agent, total_steps))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _train(key: Array, agent: Agent, num_updates: int) -> tuple[Any, Metrics]:
+    update = functools.partial(run_update, agent, num_updates=num_updates)
+    return scan(update, agent.init(key), jnp.arange(num_updates, dtype=jnp.int32))
+
+
+def evaluate(
+    key: Array,
+    agent: Agent,
+    state: Any,
+    num_episodes: int = 100,
+    *,
+    greedy: bool = True,
+    step_limit: int = 100_000,
+) -> Array:
+    """Return the total reward of each of `num_episodes` fresh episodes.
+
+    An episode that outlasts `step_limit` counts with its reward so far, so that an environment
+    with no time limit cannot run for ever.
+    """
+    agent.check()
+    envs = VectorEnv(agent.env, checks.check_size("num_episodes", num_episodes))
+    return _evaluate(key, agent, state, envs, greedy, checks.check_size("step_limit", step_limit))
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _evaluate(
+    key: Array, agent: Agent, state: Any, envs: VectorEnv, greedy: bool, step_limit: int
+) -> Array:
+    # Only each instance's first episode counts: taking the first to finish favours short ones.
+    def step(carry: Any) -> Any:
+        key, env_state, returns, running, steps = carry
+        key, act_key, step_key = fast_split(key, 3)
+        actions = agent.act(act_key, state, env_state.observation, greedy)
+        env_state, transition = envs.step(step_key, env_state, actions)
+        returns += jnp.where(running, transition.reward, 0)
+        return key, env_state, returns, running & ~transition.done, steps + 1
+
+    key, reset_key = fast_split(key)
+    returns, running = jnp.zeros(envs.num_envs, jnp.float32), jnp.ones(envs.num_envs, bool)
+    carry = match_carry(step, (key, envs.reset(reset_key)[0], returns, running, jnp.int32(0)))
+    return lax.while_loop(lambda c: c[3].any() & (c[4] < step_limit), step, carry)[2]

@@ -1,0 +1,1 @@
+"""Immutable stores of experience."""

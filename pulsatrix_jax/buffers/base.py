@@ -1,0 +1,191 @@
+"""What all replay buffers share: adding, sampling, their checks, and how they print."""
+
+import abc
+import functools
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from pulsatrix_jax.buffers.display import describe, tree_nbytes
+from pulsatrix_jax.buffers.fields import Fields
+from pulsatrix_jax.buffers.ring import Cursor
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.keys import fast_split, random_indices
+from pulsatrix_jax.core.types import PyTree, Shape
+
+
+class Buffer(struct.PyTreeNode, abc.ABC):
+    """A store of the newest `capacity` items. Methods return a new buffer: rebind the result."""
+
+    key: Array
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(repr=False, **options)
+
+    @property
+    @abc.abstractmethod
+    def cursor(self) -> Cursor:
+        """The slot of the next item, and the count of those that can be sampled."""
+
+    @property
+    @abc.abstractmethod
+    def fields(self) -> Fields:
+        """The names, shapes and dtypes of one item."""
+
+    @abc.abstractmethod
+    def _write(self, values: list[Array], mask: Array | None) -> Self:
+        """Store checked leaves of shape `[n, ...]`."""
+
+    @abc.abstractmethod
+    def _items(self, ages: Array) -> PyTree:
+        """Return items as they were added. Age 0 is the newest."""
+
+    @abc.abstractmethod
+    def _storage(self) -> PyTree:
+        """The arrays that grow with capacity."""
+
+    def _settings(self) -> list[str]:
+        """What `repr` shows between the fill and the fields."""
+        return []
+
+    def _batch(self, ages: Array) -> PyTree:
+        """Return what sampling gives for the items of these ages."""
+        return self._items(ages)
+
+    def _mask_shape(self, leading: Shape) -> Shape:
+        """Check the leading axes of added items, and return those that a mask spans."""
+        return leading
+
+    def _draw(self, key: Array, batch_size: int) -> PyTree:
+        return blank_unless(self.size > 0, self._batch(random_indices(key, batch_size, self.size)))
+
+    @property
+    def size(self) -> Array:
+        """How many items are stored."""
+        return self.cursor.size
+
+    @property
+    def capacity(self) -> int:
+        """The most items that are kept."""
+        return self.cursor.capacity
+
+    def add(self, items: PyTree, mask: Any = None) -> Self:
+        """Store one item, or items with leading axes in C order, where `mask` is true.
+
+        A value of shape `()` for a scalar field stands for every item. Nothing else broadcasts.
+        """
+        self._check_single()
+        if mask is not None:
+            mask = checks.check_flags("mask", mask, checks.as_array("mask", mask).shape)
+        return _add(self, self.fields.flatten(items), mask)
+
+    def sample(self, batch_size: int) -> tuple[Self, PyTree]:
+        """`draw` with the buffer's own key. Gives `(buffer, batch)`."""
+        return self._sample(batch_size)
+
+    def draw(self, key: Array, batch_size: int) -> PyTree:
+        """Draw uniformly, with replacement. Traced and empty, it gives NaN in floats, else 0."""
+        return jitted_draw(self, key, self._check_batch_size(batch_size))
+
+    def can_sample(self, batch_size: int) -> Array:
+        """Whether at least `batch_size` items are stored."""
+        return self.size >= checks.check_size("batch_size", batch_size)
+
+    def contents(self) -> PyTree:
+        """Return what is stored, oldest first. Its length varies, so this works outside `jit`."""
+        if not checks.is_concrete(self):
+            raise ValueError("contents: expected a concrete buffer; call it outside jit and vmap")
+        self._check_single()
+        return self._items(jnp.arange(int(np.asarray(self.size)) - 1, -1, -1, dtype=jnp.int32))
+
+    @property
+    def observation_dim(self) -> int:
+        """The count of numbers in a stored transition's observation."""
+        return self._count_numbers("observation")
+
+    @property
+    def action_dim(self) -> int:
+        """The count of numbers in a stored transition's action: 1 for a discrete one."""
+        return self._count_numbers("action")
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the stored items take."""
+        return tree_nbytes(self._storage())
+
+    def __repr__(self) -> str:
+        return describe(self, self.size, self.capacity, *self._settings(), str(self.fields))
+
+    def _sample(self, batch_size: int, *options: Any) -> tuple[Self, PyTree]:
+        # The buffer stays out of the jitted outputs, where an eager call would copy it.
+        key, batch = _split_and_draw(self, self._check_batch_size(batch_size), *options)
+        return self.replace(key=key), batch
+
+    def _check_batch_size(self, batch_size: int) -> int:
+        self._check_single()
+        batch_size = checks.check_size("batch_size", batch_size)
+        if batch_size > self.capacity:
+            raise ValueError(
+                f"batch_size: expected at most the capacity, {self.capacity:,}, got {batch_size:,}"
+            )
+        if checks.is_concrete(self.size) and batch_size > (size := int(np.asarray(self.size))):
+            raise ValueError(
+                f"batch_size: expected at most the buffer's size of {size:,}, got {batch_size:,}"
+                + ("" if size else ". Did you keep the result of add? buffer = buffer.add(...)")
+            )
+        return batch_size
+
+    def _check_single(self) -> None:
+        if self.key.shape:
+            raise ValueError(
+                f"buffer: expected one buffer, got a batch of shape {self.key.shape}; use jax.vmap"
+            )
+
+    def _count_numbers(self, name: str) -> int:
+        example = self.fields.example()
+        part = example.get(name) if isinstance(example, dict) else getattr(example, name, None)
+        if part is None:
+            raise AttributeError(f"{name}_dim: the items have no {name}")
+        return sum(leaf.size for leaf in jax.tree.leaves(part))
+
+
+def blank_unless(has_items: Array, batch: PyTree) -> PyTree:
+    """Keep a batch drawn from an empty buffer from passing for data."""
+
+    def blank(leaf: Array) -> Array:
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return jnp.where(has_items, leaf, jnp.nan)
+        return jnp.where(has_items, leaf, jnp.zeros_like(leaf))
+
+    return jax.tree.map(blank, batch)
+
+
+@jax.jit
+def _add(buffer: Buffer, values: list[Array], mask: Array | None) -> Any:
+    leading = buffer.fields.leading_shape(values)
+    values = buffer.fields.conform(values, leading)
+    mask_shape, count = buffer._mask_shape(leading), math.prod(leading)
+    if mask is not None:
+        mask = checks.check_shape("mask", mask, mask_shape, ())
+        mask = jnp.expand_dims(mask, range(mask.ndim, len(leading)))
+        mask = jnp.broadcast_to(mask, leading).reshape(count)
+    if not count:
+        return buffer
+    return buffer._write([x.reshape(count, *x.shape[len(leading) :]) for x in values], mask)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def jitted_draw(buffer: Buffer, key: Array, batch_size: int, *options: Any) -> PyTree:
+    """Run a buffer's draw, whose inputs have been checked, as one compiled call."""
+    return buffer._draw(key, batch_size, *options)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split_and_draw(buffer: Buffer, batch_size: int, *options: Any) -> tuple[Array, PyTree]:
+    key, draw_key = fast_split(buffer.key)
+    return key, buffer._draw(draw_key, batch_size, *options)

@@ -1,0 +1,139 @@
+"""What a buffer holds: the name, shape and dtype of each leaf, and the checks of items on them."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import PyTreeDef
+
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.types import PyTree, Shape
+
+
+class Field(NamedTuple):
+    """One leaf of one item."""
+
+    name: str
+    shape: Shape
+    dtype: Any
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape) if self.shape else ''}"
+
+    def check_dtype(self, value: Any) -> Any:
+        """Return `value` as an array, if storing it loses no more than JAX's own promotion."""
+        array = checks.as_array(self.name, value)
+        if array.dtype == self.dtype:
+            return array
+        weak = type(value) in (int, float) or getattr(array, "weak_type", False)
+        if not _fits(array.dtype, weak, self.dtype):
+            raise ValueError(
+                f"{self.name}: expected {self.dtype}, got {array.dtype}, which does not fit it; "
+                "cast with .astype if the loss is intended"
+            )
+        if jnp.issubdtype(self.dtype, jnp.integer) and checks.is_concrete(array):
+            low, high = jnp.iinfo(self.dtype).min, jnp.iinfo(self.dtype).max
+            in_range = f"values that fit {self.dtype}"
+            checks.require(self.name, in_range, lambda x: (x >= low) & (x <= high), array)
+        # Left to jit, NumPy's 64-bit integers would become int32 on their way to any other dtype.
+        return array if isinstance(array, jax.Array) else array.astype(self.dtype)
+
+    def conform(self, value: Any, leading: Shape) -> Array:
+        """Return `value` in this field's dtype, with shape `(*leading, *self.shape)`."""
+        shape = (*leading, *self.shape)
+        if self.name == "action" and value.shape != shape:
+            if self.shape == (1,) and value.shape == leading:
+                value = value[..., None]
+            elif len(self.shape) == 1 and value.shape in (leading, (*leading, 1)):
+                raise ValueError(
+                    f"action: expected shape {shape}, got {value.shape}. A discrete action is one "
+                    "index, so its buffer needs action_dim=1, not the number of choices"
+                )
+        checks.check_shape(self.name, value, shape, *([] if self.shape else [()]))
+        return jnp.broadcast_to(jnp.asarray(value, self.dtype), shape)
+
+
+def _fits(source: Any, weak: bool, target: Any) -> bool:
+    if any(jnp.issubdtype(dtype, jax.dtypes.extended) for dtype in (source, target)):
+        return False
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    have, want = ([jnp.issubdtype(d, kind) for kind in kinds].index(True) for d in (source, target))
+    if have != want or weak:
+        return have <= want
+    # 64 bits narrow to 32, as they do everywhere when x64 is off.
+    if source.itemsize == 8 and target.itemsize == 4:
+        return True
+    return np.can_cast(source, target)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    """The structure of one item."""
+
+    structure: PyTreeDef
+    leaves: tuple[Field, ...]
+
+    @classmethod
+    def of(cls, example: PyTree) -> "Fields":
+        """Describe one item, whose leaves are arrays, scalars or `jax.ShapeDtypeStruct`s."""
+        leaves, structure = jax.tree.flatten_with_path(example, is_leaf=_is_list_of_numbers)
+        if not leaves:
+            raise ValueError(f"example: expected at least one array, got {example!r}")
+        fields = []
+        for path, leaf in leaves:
+            name = jax.tree_util.keystr(path, simple=True, separator=".") or "item"
+            if not isinstance(leaf, jax.ShapeDtypeStruct):
+                leaf = checks.as_array(name, leaf)
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+            fields.append(Field(name, tuple(leaf.shape), dtype))
+        return cls(structure, tuple(fields))
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.leaves))
+
+    def example(self) -> PyTree:
+        """The item's pytree, with a `jax.ShapeDtypeStruct` for each leaf."""
+        return self.unflatten([jax.ShapeDtypeStruct(f.shape, f.dtype) for f in self.leaves])
+
+    def unflatten(self, leaves: list[Any]) -> PyTree:
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def flatten(self, items: PyTree) -> list[Any]:
+        """Return the leaves of `items`, after checking their structure and dtypes."""
+        try:
+            values = self.structure.flatten_up_to(items)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"items: expected {_outline(self.example())}, got {_outline(items)}"
+            ) from None
+        return [field.check_dtype(x) for field, x in zip(self.leaves, values, strict=True)]
+
+    def leading_shape(self, values: list[Any]) -> Shape:
+        """The axes that the leaves have in front of one item's."""
+        for field, value in zip(self.leaves, values, strict=True):
+            if field.shape or value.shape:
+                return value.shape[: max(value.ndim - len(field.shape), 0)]
+        return ()
+
+    def conform(self, values: list[Any], leading: Shape) -> list[Array]:
+        return [field.conform(x, leading) for field, x in zip(self.leaves, values, strict=True)]
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return isinstance(node, list) and all(
+        type(x) in (bool, int, float) for x in jax.tree.leaves(node)
+    )
+
+
+def _outline(tree: PyTree) -> str:
+    paths = [path for path, _ in jax.tree.leaves_with_path(tree, is_leaf=_is_list_of_numbers)]
+    names = ", ".join(jax.tree_util.keystr(path, simple=True, separator=".") for path in paths)
+    return f"{type(tree).__name__}({names})"

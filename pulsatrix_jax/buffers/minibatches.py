@@ -1,0 +1,34 @@
+"""Shuffle a batch and cut it into equal parts."""
+
+import functools
+
+import jax
+from jax import Array
+
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.keys import fast_key
+from pulsatrix_jax.core.types import PyTree
+
+
+def minibatches(key: Array, batch: PyTree, num_minibatches: int, num_epochs: int = 1) -> PyTree:
+    """Shuffle the rows of `batch`, so that each appears exactly once in every epoch.
+
+    Leaves become `[num_epochs * num_minibatches, rows / num_minibatches, ...]`, ready for a scan.
+    """
+    num_minibatches = checks.check_size("num_minibatches", num_minibatches)
+    return _minibatches(key, batch, num_minibatches, checks.check_size("num_epochs", num_epochs))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _minibatches(key: Array, batch: PyTree, num_minibatches: int, num_epochs: int) -> PyTree:
+    leaves = jax.tree.leaves_with_path(batch)
+    if not leaves or not leaves[0][1].shape:
+        raise ValueError("batch: expected arrays with a leading axis of rows")
+    rows = len(leaves[0][1])
+    for path, leaf in leaves:
+        checks.check_shape(f"batch{jax.tree_util.keystr(path)}", leaf, (rows, *leaf.shape[1:]))
+    checks.check_divides("num_minibatches", num_minibatches, rows)
+    keys = jax.random.split(fast_key(key), num_epochs)
+    order = jax.vmap(lambda key: jax.random.permutation(key, rows))(keys)
+    order = order.reshape(num_epochs * num_minibatches, rows // num_minibatches)
+    return jax.tree.map(lambda leaf: leaf.at[order].get(mode="promise_in_bounds"), batch)

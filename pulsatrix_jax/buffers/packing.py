@@ -1,0 +1,70 @@
+"""How items lie in memory: small leaves share one row of 32-bit words.
+
+One row costs one scatter to write and one gather to read, however many leaves it holds. Large
+leaves get arrays of their own, so that images take no more bytes than they have.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pulsatrix_jax.buffers.fields import Field
+
+MAX_PACKED_WORDS = 64
+
+
+def pack(fields: Sequence[Field], values: Sequence[Array]) -> tuple[Array, ...]:
+    """Turn leaves of shape `[n, ...]` into `[n, width]` arrays, with the shared row last."""
+    alone, words = [], []
+    for field, value in zip(fields, values, strict=True):
+        bits = _to_bits(value.reshape(len(value), field.size))
+        if _shares_row(field):
+            words.append(bits.astype(jnp.uint32))
+        else:
+            alone.append(bits)
+    return (*alone, jnp.concatenate(words, 1)) if words else tuple(alone)
+
+
+def unpack(fields: Sequence[Field], arrays: Sequence[Array]) -> list[Array]:
+    """Undo `pack`, for arrays with any leading axes."""
+    values, alone, offset = [], iter(arrays), 0
+    for field in fields:
+        if _shares_row(field):
+            bits = arrays[-1][..., offset : offset + field.size]
+            offset += field.size
+        else:
+            bits = next(alone)
+        values.append(_from_bits(bits, field.dtype).reshape(*bits.shape[:-1], *field.shape))
+    return values
+
+
+def _has_bits(dtype: Any) -> bool:
+    is_real = jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+    return is_real and dtype.itemsize <= 4
+
+
+def _shares_row(field: Field) -> bool:
+    if field.dtype != bool and not _has_bits(field.dtype):
+        return False
+    # A narrow value takes a whole word, so only single ones are worth it.
+    return field.size <= (MAX_PACKED_WORDS if field.dtype.itemsize == 4 else 1)
+
+
+def _unsigned(dtype: Any) -> Any:
+    return jnp.dtype(f"uint{8 * dtype.itemsize}")
+
+
+def _to_bits(value: Array) -> Array:
+    # Even leaves that lie alone are kept as bits: on CPU, a bfloat16 scatter copies its array.
+    value = lax.stop_gradient(value)
+    return (
+        lax.bitcast_convert_type(value, _unsigned(value.dtype)) if _has_bits(value.dtype) else value
+    )
+
+
+def _from_bits(bits: Array, dtype: Any) -> Array:
+    if _has_bits(dtype):
+        return lax.bitcast_convert_type(bits.astype(_unsigned(dtype)), dtype)
+    return bits.astype(bool) if dtype == jnp.bool_ else bits

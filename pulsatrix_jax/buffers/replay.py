@@ -1,0 +1,58 @@
+"""Uniform experience replay (Lin 1992; Mnih et al. 2015)."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from pulsatrix_jax.buffers.base import Buffer
+from pulsatrix_jax.buffers.fields import Fields
+from pulsatrix_jax.buffers.ring import Cursor, Ring
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.keys import key_from_seed
+from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.types import PyTree
+
+
+class ReplayBuffer(Buffer):
+    """The newest `capacity` items, sampled uniformly. Build one with `create` or `like`.
+
+    >>> buffer = ReplayBuffer.like(0, capacity=3).add(jnp.arange(5))
+    >>> buffer.contents().tolist()
+    [2, 3, 4]
+    """
+
+    ring: Ring
+
+    @classmethod
+    def create(cls, capacity: int, observation_dim: int, action_dim: int, seed: Any = 42) -> Self:
+        """An empty buffer of `Transition`s with float32 rows. A discrete action has width 1."""
+        observation, action = (
+            ShapeDtypeStruct((checks.check_size(name, width),), jnp.float32)
+            for name, width in (("observation_dim", observation_dim), ("action_dim", action_dim))
+        )
+        reward = ShapeDtypeStruct((), jnp.float32)
+        return cls.like(Transition(observation, action, reward, observation, False), capacity, seed)
+
+    @classmethod
+    def like(cls, example: PyTree, capacity: int, seed: Any = 42) -> Self:
+        """An empty buffer of items with the structure, shapes and dtypes of `example`."""
+        capacity = checks.check_size("capacity", capacity)
+        return cls(key_from_seed(seed), Ring.empty(Fields.of(example), capacity))
+
+    @property
+    def cursor(self) -> Cursor:
+        return self.ring.cursor
+
+    @property
+    def fields(self) -> Fields:
+        return self.ring.fields
+
+    def _write(self, values: list[Array], mask: Array | None) -> Self:
+        return self.replace(ring=self.ring.write(values, mask))
+
+    def _items(self, ages: Array) -> PyTree:
+        return self.ring.read(ages)
+
+    def _storage(self) -> PyTree:
+        return self.ring.arrays

@@ -1,0 +1,91 @@
+"""The circular store under every replay buffer.
+
+Items are addressed by age: 0 is the newest. Capacity is below 2**31 and slots are uint32, so no
+sum of two of them overflows.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from pulsatrix_jax.buffers import packing
+from pulsatrix_jax.buffers.fields import Fields
+from pulsatrix_jax.core.types import PyTree
+
+
+class Cursor(struct.PyTreeNode):
+    """Where the next item goes, and how many are stored."""
+
+    head: Array
+    size: Array
+    capacity: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def empty(cls, capacity: int) -> "Cursor":
+        return cls(jnp.zeros((), jnp.uint32), jnp.zeros((), jnp.int32), capacity)
+
+    def claim(self, count: int, mask: Array | None) -> tuple["Cursor", Array]:
+        """Move past the items that pass `mask`, and give each of the `count` items its slot.
+
+        An item that is masked out, or that later ones would overwrite, gets slot `capacity`.
+        """
+        capacity = np.uint32(self.capacity)
+        if mask is None:
+            rank, added = jnp.arange(count, dtype=jnp.uint32), jnp.uint32(count)
+        else:
+            passed = jnp.cumsum(mask, dtype=jnp.uint32)
+            rank, added = passed - 1, mask.sum(dtype=jnp.uint32)
+        slots = self._wrap(self.head + rank, count)
+        if mask is not None:
+            slots = jnp.where(mask, slots, capacity)
+        if count > self.capacity:
+            slots = jnp.where(rank + capacity >= added, slots, capacity)
+        size = jnp.minimum(self.size.astype(jnp.uint32) + added, capacity).astype(jnp.int32)
+        return self.replace(head=self._wrap(self.head + added, count), size=size), slots
+
+    def slots(self, ages: Array) -> Array:
+        """The slots of the items of these ages. The map is its own inverse."""
+        return self._wrap(self.head + (np.uint32(self.capacity - 1) - ages.astype(jnp.uint32)), 1)
+
+    def _wrap(self, position: Array, count: int) -> Array:
+        capacity = np.uint32(self.capacity)
+        if count > self.capacity:
+            return position % capacity
+        return jnp.where(position < capacity, position, position - capacity)
+
+
+class Ring(struct.PyTreeNode):
+    """The newest `capacity` items, packed."""
+
+    cursor: Cursor
+    arrays: tuple[Array, ...]
+    fields: Fields = struct.field(pytree_node=False)
+
+    @classmethod
+    def empty(cls, fields: Fields, capacity: int) -> "Ring":
+        one = [jax.ShapeDtypeStruct((1, *f.shape), f.dtype) for f in fields.leaves]
+        rows = jax.eval_shape(lambda values: packing.pack(fields.leaves, values), one)
+        arrays = tuple(jnp.zeros((capacity, row.shape[1]), row.dtype) for row in rows)
+        return cls(Cursor.empty(capacity), arrays, fields)
+
+    def write(self, values: list[Array], mask: Array | None) -> "Ring":
+        """Store leaves of shape `[n, ...]`, oldest first."""
+        count = len(values[0])
+        cursor, slots = self.cursor.claim(count, mask)
+        all_kept = mask is None and count <= self.cursor.capacity
+        mode = "promise_in_bounds" if all_kept else "drop"
+        arrays = tuple(
+            array.at[slots].set(rows, mode=mode, unique_indices=all_kept)
+            for array, rows in zip(
+                self.arrays, packing.pack(self.fields.leaves, values), strict=True
+            )
+        )
+        return self.replace(cursor=cursor, arrays=arrays)
+
+    def read(self, ages: Array) -> PyTree:
+        """Return the items of these ages, each below `capacity`. Unused leaves cost nothing."""
+        slots = self.cursor.slots(ages)
+        rows = [array.at[slots].get(mode="promise_in_bounds") for array in self.arrays]
+        return self.fields.unflatten(packing.unpack(self.fields.leaves, rows))

@@ -1,0 +1,1 @@
+"""Keys, spaces, transitions and input checks: what every other layer stands on."""

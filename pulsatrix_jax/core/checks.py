@@ -1,0 +1,174 @@
+"""Input checks.
+
+Shapes and dtypes are known while tracing, so they always raise `ValueError`. Values are checked
+by `require`, which raises on concrete ones and hands back a mask for traced ones.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+
+from pulsatrix_jax.core.types import PyTree, Shape
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+MAX_SIZE = 2**31 - 1
+
+# A user context is part of jit's cache key, so nested jitted functions honour it too.
+_checkify_messages = jax.make_user_context(True)
+
+
+def is_concrete(tree: PyTree) -> bool:
+    """Whether no leaf is a tracer. Values that a traced function closes over are concrete."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def as_array(name: str, value: Any) -> Any:
+    """Read `value` as an array of numbers, without turning a concrete value into a tracer."""
+    if isinstance(value, jax.Array):
+        return value
+    if not is_concrete(value):
+        return jnp.asarray(value)
+    array = np.asarray(value)
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        raise ValueError(f"{name}: expected numbers, got {value!r:.80}")
+    return array
+
+
+def keep_concrete(array: Any) -> Any:
+    """Move a concrete array to NumPy, since under `jit` any JAX operation on it gives a tracer."""
+    return np.asarray(array) if is_concrete(array) else array
+
+
+def evaluate_if_concrete(*inputs: PyTree) -> contextlib.AbstractContextManager[None]:
+    """A context in which JAX operations on concrete inputs stay concrete, even under `jit`."""
+    return jax.ensure_compile_time_eval() if is_concrete(inputs) else contextlib.nullcontext()
+
+
+def require(name: str, expected: str, holds: Callable[..., Any], value: Any, *context: Any) -> Any:
+    """Check `holds(value, *context)` elementwise, and return where it is true.
+
+    Concrete arguments are checked with NumPy, and a failure raises `ValueError`. For traced ones
+    the caller must neutralise the failures, and the message appears only under `checkify`.
+    `holds` must use operators and array methods alone, so that it serves both.
+    """
+    message = f"{name}: expected {expected}"
+    if is_concrete((value, context)):
+        value = np.asarray(value)
+        with np.errstate(invalid="ignore"):
+            ok = np.asarray(holds(value, *map(np.asarray, context)))
+        if not ok.all():
+            culprit = np.broadcast_to(value, ok.shape + value.shape[ok.ndim :])[~ok][0]
+            raise ValueError(f"{message}, got {culprit!s}")
+        return ok
+    ok = holds(jnp.asarray(value), *map(jnp.asarray, context))
+    if _checkify_messages.value:
+        checkify.debug_check(ok.all(), message)
+    return ok
+
+
+def drop_checkify(function: Callable[P, R]) -> Callable[P, R]:
+    """Trace `function` without the messages that `checkify` would show.
+
+    A jitted function that holds such a message loses JAX's fast dispatch, which matters when a
+    Python loop calls a tiny one. Results are unchanged: bad traced input is still neutralised.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        with _checkify_messages(False):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def check_size(name: str, value: Any, low: int = 1, high: int = MAX_SIZE) -> int:
+    """Return a static size as an `int`. Whole floats such as `1e6` are accepted."""
+    if type(value) is not int:
+        if not is_concrete(value):
+            raise ValueError(
+                f"{name}: expected a static number, since it fixes a shape; it is traced"
+            )
+        array = np.asarray(value)
+        if array.shape or array.dtype.kind not in "iuf" or not float(array).is_integer():
+            raise ValueError(f"{name}: expected a whole number, got {value!r}")
+        value = int(array)
+    if not low <= value <= high:
+        bound = f"at least {low:,}" if value < low else f"at most {high:,}"
+        raise ValueError(f"{name}: expected {bound}, got {value:,}")
+    return value
+
+
+def normalize_sizes(node: Any, *names: str) -> None:
+    """Pass static fields of a frozen dataclass through `check_size`, from `__post_init__`."""
+    for name in names:
+        object.__setattr__(node, name, check_size(name, getattr(node, name)))
+
+
+def check_divides(name: str, parts: int, whole: int) -> None:
+    """Raise `ValueError` unless `whole` splits evenly into `parts`."""
+    if whole % parts:
+        raise ValueError(f"{name}: expected a divisor of {whole:,}, got {parts:,}")
+
+
+def check_shape(name: str, value: Any, *allowed: Shape) -> Any:
+    """Return `value` as an array if it has one of the allowed shapes."""
+    array = as_array(name, value)
+    if array.shape not in allowed:
+        expected = " or ".join(map(str, dict.fromkeys(allowed)))
+        raise ValueError(f"{name}: expected shape {expected}, got {array.shape}")
+    return array
+
+
+def check_flags(name: str, value: Any, *allowed: Shape) -> Any:
+    """Return flags, given as bools or as 0 and 1, as a bool array."""
+    flags = check_shape(name, value, *allowed)
+    if flags.dtype == bool:
+        return flags
+    require(name, "flags that are true or false, 1 or 0", lambda x: (x == 0) | (x == 1), flags)
+    return keep_concrete(flags) != 0
+
+
+def _check_concrete(expected: str, holds: Callable[[Any], Any]) -> Callable[..., None]:
+    def check(**values: Any) -> None:
+        for name, value in values.items():
+            if type(value) in (int, float) and holds(value):
+                continue  # The usual case, at a tenth of NumPy's cost.
+            if is_concrete(value):
+                require(name, expected, holds, as_array(name, value))
+
+    return check
+
+
+# Hyperparameters and physical constants: checked when concrete, trusted when traced.
+check_fraction = _check_concrete("a value in [0, 1]", lambda x: (x >= 0) & (x <= 1))
+check_positive = _check_concrete("a finite value above 0", lambda x: (x > 0) & (x < math.inf))
+check_limit = _check_concrete("a value of 0 or more", lambda x: x >= 0)
+check_non_negative = _check_concrete(
+    "a finite value of 0 or more", lambda x: (x >= 0) & (x < math.inf)
+)
+check_finite = _check_concrete("a finite value", lambda x: abs(x) < math.inf)
+check_count = _check_concrete(
+    f"a whole number from 1 to {MAX_SIZE:,}", lambda x: (x >= 1) & (x <= MAX_SIZE) & (x % 1 == 0)
+)
+
+
+def require_index(name: str, value: Any, count: int) -> Any:
+    """`require` whole numbers from 0 to `count - 1`, held as integers, floats or bools."""
+    is_float = jnp.issubdtype(value.dtype, jnp.floating)
+
+    def holds(x: Any) -> Any:
+        if x.dtype.itemsize < 4:  # `count` may not fit a narrow dtype.
+            x = x.astype(np.float32 if is_float else np.int32)
+        inside = (x >= 0) & (x < count)
+        return inside & (x == x.round()) if is_float else inside
+
+    return require(name, f"a whole number from 0 to {count - 1}", holds, value)

@@ -1,0 +1,61 @@
+"""Random keys from seeds, and cheap random draws for hot loops."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pulsatrix_jax.core.checks import check_size, is_concrete
+from pulsatrix_jax.core.types import Shape
+
+_THREEFRY, _PHILOX = "threefry2x32", "philox4x32"
+
+
+def key_from_seed(seed: Any = 42) -> Array:
+    """Return the threefry key whose words are the two LCG states that follow `seed`.
+
+    The LCG is `s = 1664525 * s + 1013904223 mod 2**32`. The seed may be traced.
+
+    >>> jax.random.key_data(key_from_seed(0)).tolist()
+    [1013904223, 1196435762]
+    """
+    if is_concrete(seed):
+        seed = np.uint32(check_size("seed", seed, low=0, high=2**32 - 1))
+    elif seed.shape or jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        raise ValueError(f"seed: expected one whole number, got {jax.typeof(seed)}")
+    first = _next_lcg_state(jnp.asarray(seed).astype(jnp.uint32))
+    return jax.random.wrap_key_data(jnp.stack([first, _next_lcg_state(first)]), impl=_THREEFRY)
+
+
+def _next_lcg_state(state: Array) -> Array:
+    return state * np.uint32(1664525) + np.uint32(1013904223)
+
+
+def fast_key(key: Array) -> Array:
+    """Read a threefry key as a Philox key; other kinds pass through.
+
+    On CPU every threefry call is a loop of its own, while Philox fuses with its neighbours.
+    """
+    if jax.random.key_impl(key) != _THREEFRY:
+        return key
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl=_PHILOX)
+
+
+def fast_split(key: Array, shape: int | Shape = 2) -> Array:
+    """Split at Philox's cost into keys of the caller's kind, since some samplers need threefry."""
+    words = jax.random.key_data(jax.random.split(fast_key(key), shape))
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+
+
+def random_indices(key: Array, count: int, bound: Array) -> Array:
+    """Draw `count` int32 indices below `bound`, or zeros if it is 0.
+
+    Each scales 64 random bits. With 32, some slots of a billion would be 25% likelier than others.
+    """
+    words = jax.random.bits(fast_key(key), (2, count), jnp.uint32)
+    bound = jnp.broadcast_to(bound.astype(jnp.uint32), (count,))
+    fraction = words[0] * bound
+    carry = fraction + lax.mulhi(words[1], bound) < fraction
+    return (lax.mulhi(words[0], bound) + carry.astype(jnp.uint32)).astype(jnp.int32)

@@ -1,0 +1,47 @@
+"""Loops that work under `shard_map`, whose carries must keep the axes that they vary over."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+from jax import lax
+
+from pulsatrix_jax.core.types import PyTree
+
+
+def varying(tree: PyTree, axis_name: str | tuple[str, ...]) -> PyTree:
+    """Inside `shard_map`, mark every leaf as differing between shards, unless it already does."""
+    axes = (axis_name,) if isinstance(axis_name, str) else axis_name
+    return jax.tree.map(lambda leaf: _vary(leaf, axes), tree)
+
+
+def _vary(leaf: Any, axes: Iterable[Hashable]) -> Any:
+    missing = tuple(axis for axis in axes if axis not in jax.typeof(leaf).manual_axis_type.varying)
+    return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+
+def match_carry(step: Callable[[PyTree], PyTree], carry: PyTree) -> PyTree:
+    """Return `carry`, varying over each mesh axis that repeating `step` makes it vary over."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return carry
+    leaves, structure = jax.tree.flatten(carry)
+    while True:
+        after = jax.make_jaxpr(step)(structure.unflatten(leaves)).out_avals
+        wanted = [aval.manual_axis_type.varying for aval in after]  # type: ignore[attr-defined]
+        matched = [_vary(leaf, axes) for leaf, axes in zip(leaves, wanted, strict=True)]
+        if all(new is old for new, old in zip(matched, leaves, strict=True)):
+            return structure.unflatten(leaves)
+        leaves = matched
+
+
+def scan(
+    body: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    carry: PyTree,
+    inputs: PyTree,
+    *,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+) -> tuple[PyTree, PyTree]:
+    """`lax.scan`, with the carry matched to its body."""
+    carry = match_carry(lambda c: body(c, jax.tree.map(lambda x: x[0], inputs))[0], carry)
+    return lax.scan(body, carry, inputs, reverse=reverse, unroll=unroll)

@@ -1,0 +1,33 @@
+"""Small operations on pytrees of arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pulsatrix_jax.core.types import PyTree
+
+
+def where(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """Choose leaf by leaf, with `condition` spanning the leading axes of each."""
+
+    def choose(a: Any, b: Any) -> Any:
+        trailing = (1,) * (jnp.ndim(a) - jnp.ndim(condition))
+        return jnp.where(jnp.reshape(condition, jnp.shape(condition) + trailing), a, b)
+
+    return jax.tree.map(choose, chosen, otherwise)
+
+
+def merge_leading_axes(tree: PyTree) -> PyTree:
+    """Reshape every leaf from `[A, B, ...]` to `[A * B, ...]`."""
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
+
+
+def cast_like(tree: PyTree, example: PyTree) -> PyTree:
+    """Give every leaf its counterpart's dtype, so that a loop's carry keeps its type."""
+    return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), tree, example)
+
+
+def strongly_typed(tree: PyTree) -> PyTree:
+    """Make every leaf an array whose dtype no longer yields in arithmetic."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)

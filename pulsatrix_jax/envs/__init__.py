@@ -1,0 +1,1 @@
+"""Jittable environments, their batched form, and rollouts."""

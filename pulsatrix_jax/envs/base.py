@@ -1,0 +1,254 @@
+"""The base class of environments: everything except the task itself."""
+
+import abc
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from pulsatrix_jax.core import checks, trees
+from pulsatrix_jax.core.spaces import Discrete, Space
+from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.types import PyTree, Shape
+
+
+class StepResult(struct.PyTreeNode):
+    """What one action led to. See `Transition` for the two ways in which an episode ends."""
+
+    observation: Array
+    reward: Array
+    terminated: Array
+    truncated: Array
+
+    @property
+    def done(self) -> Array:
+        """Whether the episode ended here, in either way."""
+        return self.terminated | self.truncated
+
+
+class Episode(struct.PyTreeNode):
+    """An episode in progress: the task's own state, and the steps and rewards so far."""
+
+    physics: PyTree
+    length: Array
+    total_reward: Array
+
+
+class EnvState(struct.PyTreeNode):
+    """The state of one environment."""
+
+    episode: Episode
+    terminated: Array
+
+
+class Environment(struct.PyTreeNode, abc.ABC):
+    """One instance of a task. Its fields are pytree leaves, so they can be vmapped.
+
+    A subclass gives the two spaces, `initial_physics`, `dynamics` and `observe`. The step count,
+    the time limit `max_steps` (None for no limit), action checks and batching come from here.
+    """
+
+    max_steps: int | None = struct.field(default=None, kw_only=True)
+
+    @property
+    @abc.abstractmethod
+    def observation_space(self) -> Space:
+        """The space of one observation."""
+
+    @property
+    @abc.abstractmethod
+    def action_space(self) -> Space:
+        """The space of one action."""
+
+    @abc.abstractmethod
+    def initial_physics(self, key: Array) -> PyTree:
+        """Draw the state in which an episode starts."""
+
+    @abc.abstractmethod
+    def dynamics(self, key: Array, physics: PyTree, action: Array) -> tuple[PyTree, Any, Any]:
+        """Return `(physics, reward, terminated)` after an action, which is always valid."""
+
+    @abc.abstractmethod
+    def observe(self, physics: PyTree) -> Array:
+        """Return what the agent sees."""
+
+    def valid_actions_mask(self, observation: Array) -> Array | None:
+        """Return which discrete actions are allowed at one observation, or None if all are."""
+        return None
+
+    def physics_from(self, initial_state: Array) -> PyTree:
+        """Turn one `initial_state` of `reset_to` into physics. By default they are the same."""
+        return initial_state
+
+    def check_parameters(self) -> None:
+        """Raise `ValueError` if a concrete field is out of range. Every reset calls this."""
+
+    def check_initial_states(self, initial_states: Any) -> None:
+        """Raise `ValueError` if concrete input of `reset_to`, batched or not, is no state."""
+        checks.check_finite(initial_state=initial_states)
+
+    @property
+    def observation_dim(self) -> int:
+        """The count of numbers in an observation."""
+        return math.prod(self.observation_space.shape)
+
+    @property
+    def action_dim(self) -> int:
+        """The number of choices if actions are discrete, else the count of numbers in one."""
+        space = self.action_space
+        return space.n if isinstance(space, Discrete) else math.prod(space.shape)
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether an action is one index."""
+        return isinstance(self.action_space, Discrete)
+
+    def example_transition(self) -> Transition:
+        """Zeros with the shapes and dtypes of one transition, for a buffer's `like`."""
+        observation, action = (
+            np.zeros(space.shape, space.dtype)
+            for space in (self.observation_space, self.action_space)
+        )
+        return Transition(observation, action, np.float32(0), observation, False)
+
+    def reset(self, key: Array) -> tuple[EnvState, Array]:
+        """Start an episode. Gives `(state, observation)`."""
+        check_environment(self)
+        return _reset(self, key)
+
+    def reset_to(self, initial_state: Any) -> tuple[EnvState, Array]:
+        """Start an episode in a given state, of an observation's shape or with a leading 1."""
+        check_environment(self)
+        shape = self.observation_space.shape
+        initial_state = checks.check_shape("initial_state", initial_state, shape, (1, *shape))
+        self.check_initial_states(initial_state)
+        return _reset_to(self, initial_state)
+
+    def step(self, key: Array, state: EnvState, action: Any) -> tuple[EnvState, StepResult]:
+        """Take one action. After a termination the state stays as it is, and rewards are 0.
+
+        An invalid action raises `ValueError`. If it is traced, the episode terminates where it is,
+        with reward NaN.
+        """
+        if not isinstance(state, EnvState) or state.terminated.shape:
+            raise ValueError(
+                "state: expected the state of one environment, as reset returns it; "
+                "use VectorEnv or jax.vmap for several"
+            )
+        mask = None
+        if has_mask(self):
+            with checks.evaluate_if_concrete(self, state):
+                mask = _current_mask(self, state.episode)
+        return _step(self, key, state, *check_actions(self, action, mask, ()))
+
+
+def check_environment(env: Environment) -> None:
+    """Check the concrete fields of one environment, or of a batch of them."""
+    if not isinstance(env, Environment):
+        raise ValueError(f"env: expected an Environment such as CartPole(), got {env!r}")
+    if env.max_steps is not None:
+        checks.check_count(max_steps=env.max_steps)
+    env.check_parameters()
+
+
+def has_mask(env: Environment) -> bool:
+    """Whether the environment ever forbids an action."""
+    return type(env).valid_actions_mask is not Environment.valid_actions_mask
+
+
+def check_actions(env: Environment, actions: Any, mask: Any, batch_shape: Shape) -> tuple[Any, Any]:
+    """Return the actions as an array, and which of them are in the space and not masked out."""
+    actions, valid = env.action_space.check_actions(actions, batch_shape)
+    if mask is None:
+        return actions, valid
+    choices = np.arange(env.action_dim, dtype=np.int32).reshape((1,) * len(batch_shape) + (-1,))
+
+    def is_allowed(actions: Any, mask: Any) -> Any:
+        return (mask & (actions.astype(np.int32)[..., None] == choices)).any(-1)
+
+    return actions, valid & checks.require(
+        "action", "one not masked out", is_allowed, actions, mask
+    )
+
+
+def start_episode(env: Environment, key: Array) -> Episode:
+    """Start one episode."""
+    physics = trees.strongly_typed(env.initial_physics(key))
+    return Episode(physics, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32))
+
+
+def start_episode_at(env: Environment, initial_state: Array) -> Episode:
+    """Start one episode in a given state, with the dtypes that any other would have."""
+    example = start_episode(env, jax.random.key(0))
+    physics = env.physics_from(initial_state.reshape(env.observation_space.shape))
+    if jax.tree.map(jnp.shape, physics) != jax.tree.map(jnp.shape, example.physics):
+        raise ValueError(
+            f"reset_to: {type(env).__name__} must define physics_from, "
+            "since its physics is not an array of an observation's shape"
+        )
+    return example.replace(physics=trees.cast_like(physics, example.physics))
+
+
+def observe_episode(env: Environment, episode: Episode) -> Array:
+    """Observe one episode, in the dtype of the observation space."""
+    space = env.observation_space
+    observation = jnp.asarray(env.observe(episode.physics), space.dtype)
+    return checks.check_shape(f"{type(env).__name__}.observe", observation, space.shape)
+
+
+def advance_episode(
+    env: Environment, key: Array, episode: Episode, action: Array, valid: Array
+) -> tuple[Episode, StepResult]:
+    """Step one episode with the output of `check_actions`."""
+    # The dynamics never see a bad action, which could put NaN into gradients.
+    action = env.action_space.project(jnp.where(valid, action, jnp.zeros_like(action)))
+    physics, reward, terminated = env.dynamics(key, episode.physics, action)
+    name = f"{type(env).__name__}.dynamics"
+    reward = jnp.asarray(checks.check_shape(f"the reward from {name}", reward, ()), jnp.float32)
+    terminated = checks.check_flags(f"terminated from {name}", terminated, ())
+
+    reward = jnp.where(valid, reward, jnp.nan)
+    episode = Episode(
+        physics=trees.where(valid, trees.cast_like(physics, episode.physics), episode.physics),
+        length=jnp.minimum(episode.length, checks.MAX_SIZE - 1) + 1,
+        total_reward=episode.total_reward + reward,
+    )
+    truncated = jnp.asarray(False)
+    if env.max_steps is not None:
+        truncated = episode.length >= jnp.asarray(env.max_steps).astype(jnp.int32)
+    return episode, StepResult(
+        observe_episode(env, episode), reward, terminated | ~valid, truncated
+    )
+
+
+@jax.jit
+def _reset(env: Environment, key: Array) -> tuple[EnvState, Array]:
+    episode = start_episode(env, key)
+    return EnvState(episode, jnp.asarray(False)), observe_episode(env, episode)
+
+
+@jax.jit
+def _reset_to(env: Environment, initial_state: Array) -> tuple[EnvState, Array]:
+    episode = start_episode_at(env, initial_state)
+    return EnvState(episode, jnp.asarray(False)), observe_episode(env, episode)
+
+
+@jax.jit
+def _current_mask(env: Environment, episode: Episode) -> Array | None:
+    return env.valid_actions_mask(observe_episode(env, episode))
+
+
+@jax.jit
+def _step(
+    env: Environment, key: Array, state: EnvState, action: Array, valid: Array
+) -> tuple[EnvState, StepResult]:
+    episode, result = advance_episode(env, key, state.episode, action, valid)
+    observation = observe_episode(env, state.episode)
+    stays = StepResult(observation, jnp.float32(0), jnp.asarray(True), jnp.asarray(False))
+    return trees.where(
+        state.terminated, (state, stays), (EnvState(episode, result.terminated), result)
+    )

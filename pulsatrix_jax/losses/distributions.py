@@ -1,0 +1,139 @@
+"""Action distributions. The last axis belongs to one action; any batch axes come before it.
+
+Each splits `sample(key)` into `noise(key)` and `sample_from(noise)`, so that a rollout can draw
+the noise outside its loop.
+"""
+
+import abc
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.keys import fast_key
+
+
+class Distribution(struct.PyTreeNode, abc.ABC):
+    """A batch of distributions over actions."""
+
+    @abc.abstractmethod
+    def noise(self, key: Array) -> Array:
+        """Draw the randomness of one sample. Only the distribution's shape matters."""
+
+    @abc.abstractmethod
+    def sample_from(self, noise: Array) -> Array:
+        """Turn `noise` into actions."""
+
+    @abc.abstractmethod
+    def mode(self) -> Array:
+        """The greedy actions."""
+
+    @abc.abstractmethod
+    def log_prob(self, actions: Any) -> Array:
+        """The log-probability, or log-density, of each action."""
+
+    def sample(self, key: Array) -> Array:
+        """Draw one action from each distribution."""
+        return self.sample_from(self.noise(key))
+
+
+class Categorical(Distribution):
+    """The softmax of `logits` over the actions that `mask` allows. The others have probability 0.
+
+    With a NaN logit, or no allowed action, a sample is -1, which every environment rejects.
+    """
+
+    logits: Array
+    mask: Array | None = None
+
+    @property
+    def log_probs(self) -> Array:
+        """Every action's log-probability."""
+        return jax.nn.log_softmax(self._masked_logits())
+
+    @property
+    def probs(self) -> Array:
+        """Every action's probability."""
+        return jnp.exp(self.log_probs)
+
+    def noise(self, key: Array) -> Array:
+        return jax.random.gumbel(fast_key(key), jnp.shape(self.logits), jnp.float32)
+
+    def sample_from(self, noise: Array) -> Array:
+        logits = self._masked_logits()
+        # Huge logits would round the noise away.
+        return _best(logits - logits.max(-1, keepdims=True) + noise)
+
+    def mode(self) -> Array:
+        return _best(self._masked_logits())
+
+    def log_prob(self, actions: Any) -> Array:
+        return select(self.log_probs, actions)
+
+    def entropy(self) -> Array:
+        """`-sum(p * log p)`, with a finite gradient where `p` is 0."""
+        log_probs = self.log_probs
+        return -(jnp.exp(log_probs) * jnp.where(log_probs == -jnp.inf, 0, log_probs)).sum(-1)
+
+    def _masked_logits(self) -> Array:
+        logits = jnp.asarray(self.logits)
+        logits = logits.astype(jnp.float64 if logits.dtype == jnp.float64 else jnp.float32)
+        if self.mask is None:
+            return logits
+        mask = checks.check_flags("mask", self.mask, logits.shape, logits.shape[-1:])
+        return jnp.where(jnp.broadcast_to(mask, logits.shape), logits, -jnp.inf)
+
+
+def _best(scores: Array) -> Array:
+    return jnp.where(scores.max(-1) > -jnp.inf, scores.argmax(-1).astype(jnp.int32), -1)
+
+
+def select(per_action: Array, actions: Any) -> Array:
+    """Return `per_action[..., actions]` row by row. A traced action out of range gives NaN."""
+    count = per_action.shape[-1]
+    actions = checks.check_shape(
+        "actions", actions, per_action.shape[:-1], (*per_action.shape[:-1], 1)
+    )
+    if checks.is_concrete(actions):
+        checks.require_index("actions", actions, count)
+    # A one-hot sum fuses with its neighbours, and its gradient needs no scatter.
+    chosen = jnp.equal(
+        jnp.asarray(actions, jnp.float32).reshape(*per_action.shape[:-1], 1),
+        jnp.broadcast_to(jnp.arange(count, dtype=jnp.float32), per_action.shape),
+    )
+    return jnp.where(chosen.any(-1), jnp.where(chosen, per_action, 0).sum(-1), jnp.nan)
+
+
+class Gaussian(Distribution):
+    """Independent normal variables. `log_std` has the shape of `mean`, or of its last axis."""
+
+    mean: Array
+    log_std: Array
+
+    def noise(self, key: Array) -> Array:
+        return jax.random.normal(fast_key(key), jnp.shape(self.mean), jnp.result_type(self.mean))
+
+    def sample_from(self, noise: Array) -> Array:
+        return self.mean + jnp.exp(self._log_std()) * noise
+
+    def mode(self) -> Array:
+        return self.mean
+
+    def log_prob(self, actions: Any) -> Array:
+        actions = checks.check_shape("actions", actions, jnp.shape(self.mean))
+        log_std = self._log_std()
+        z = (actions - self.mean) * jnp.exp(-log_std)
+        return -(z**2 / 2 + log_std + math.log(2 * math.pi) / 2).sum(-1)
+
+    def entropy(self) -> Array:
+        """`sum(log_std + log(2 pi e) / 2)`."""
+        return (self._log_std() + math.log(2 * math.pi * math.e) / 2).sum(-1)
+
+    def _log_std(self) -> Array:
+        shape = jnp.shape(self.mean)
+        log_std = checks.check_shape("log_std", self.log_std, shape, shape[-1:], ())
+        return jnp.broadcast_to(log_std, shape)

@@ -1,0 +1,30 @@
+"""Policy losses. Each gives one loss per sample, to minimise; advantages carry no gradient."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.losses.inputs import aligned
+
+
+def clipped_surrogate_loss(
+    *,
+    log_probs: ArrayLike,
+    old_log_probs: ArrayLike,
+    advantages: ArrayLike,
+    clip: ArrayLike = 0.2,
+    mask: ArrayLike | None = None,
+) -> Array:
+    """PPO's objective (Schulman et al. 2017), negated.
+
+    ratio = exp(log_probs - old_log_probs)
+    loss  = -min(ratio * advantages, clip(ratio, 1 - clip, 1 + clip) * advantages)
+    """
+    checks.check_limit(clip=clip)
+    new, old, gain = aligned(
+        mask, log_probs=log_probs, old_log_probs=old_log_probs, advantages=advantages
+    )
+    old, gain = lax.stop_gradient((old, gain))
+    ratio = jnp.exp(new - old)
+    return -jnp.minimum(ratio * gain, ratio.clip(1 - clip, 1 + clip) * gain)

@@ -1,0 +1,1 @@
+"""Return and advantage estimators, written on one backward recurrence."""

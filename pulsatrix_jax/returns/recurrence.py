@@ -1,0 +1,86 @@
+"""The backward recurrence under every estimator.
+
+    x[t] = delta[t] + decay[t] * x[t + 1]    where continues[t], and delta[t] elsewhere
+
+`continues` is separate from `decay` because 0 * NaN is NaN, and because a decay of 0 still has a
+gradient. Time is axis 0. `decay` is a scalar or has the shape of `delta`.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pulsatrix_jax.core.loops import scan
+
+BLOCK = 16
+
+
+class _Link(NamedTuple):
+    """The map from `x` after a step, or after a run of steps, to `x` at its start."""
+
+    delta: Array
+    decay: Array
+    continues: Array
+
+    def apply(self, later: Array) -> Array:
+        return self.delta + self.decay * jnp.where(self.continues, later, 0)
+
+    def before(self, later: "_Link") -> "_Link":
+        decay = self.decay * jnp.where(self.continues, later.decay, 0)
+        return _Link(self.apply(later.delta), decay, self.continues & later.continues)
+
+
+def solve(delta: Array, decay: Array, continues: Array) -> Array:
+    """Evaluate the recurrence in the order that suits the platform it is compiled for."""
+    return lax.platform_dependent(delta, decay, continues, cpu=solve_plain, default=solve_blocked)
+
+
+def solve_plain(delta: Array, decay: Array, continues: Array) -> Array:
+    """One step at a time: the least work, which is what counts on a CPU."""
+    return _sweep(_Link(delta, decay, continues), jnp.zeros_like(delta[0]), unroll=False)
+
+
+def solve_blocked(delta: Array, decay: Array, continues: Array) -> Array:
+    """Summarise blocks, solve the shorter recurrence between them, then fill each block in.
+
+    On an accelerator each iteration of a loop has a fixed cost. This order compiles to no loop.
+    """
+    steps, batch_shape = len(delta), delta.shape[1:]
+    if steps <= BLOCK:
+        return _sweep(_Link(delta, decay, continues), jnp.zeros_like(delta[0]), unroll=True)
+
+    def to_blocks(x: Array) -> Array:
+        padding = [(0, -steps % BLOCK)] + [(0, 0)] * len(batch_shape)
+        x = jnp.pad(jnp.broadcast_to(x, delta.shape), padding)
+        return x.reshape(len(x) // BLOCK, BLOCK, *batch_shape).swapaxes(0, 1)
+
+    blocks = _Link(to_blocks(delta), to_blocks(decay), to_blocks(continues))
+    summary, _ = scan(
+        lambda later, link: (link.before(later), None),
+        jax.tree.map(lambda x: x[-1], blocks),
+        jax.tree.map(lambda x: x[:-1], blocks),
+        reverse=True,
+        unroll=True,
+    )
+    # Without the barrier, the compiler may recompute the summaries inside each of their readers.
+    starts = solve_blocked(*lax.optimization_barrier(summary))
+    filled = _sweep(blocks, following(starts), unroll=True)
+    return filled.swapaxes(0, 1).reshape(len(starts) * BLOCK, *batch_shape)[:steps]
+
+
+def following(x: Array) -> Array:
+    """Return `x[t + 1]` at each `t`, and zero on the last row."""
+    return lax.pad(x, jnp.zeros((), x.dtype), [(-1, 1, 0)] + [(0, 0, 0)] * (x.ndim - 1))
+
+
+def _sweep(links: _Link, end: Array, unroll: bool) -> Array:
+    constant = links.decay.ndim == 0
+
+    def step(later: Array, link: _Link) -> tuple[Array, Array]:
+        x = (link._replace(decay=links.decay) if constant else link).apply(later)
+        return x, x
+
+    per_step = links._replace(decay=None) if constant else links  # type: ignore[arg-type]
+    return scan(step, end, per_step, reverse=True, unroll=unroll)[1]
