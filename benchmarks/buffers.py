@@ -62,16 +62,98 @@ def _uniform(size: Size) -> dict[str, Work]:
     }
 
 
+def _prioritized(size: Size) -> dict[str, Work]:
+    buffer = pj.Prioritized.over(pj.ReplayBuffer.like(transitions(size), size.capacity))
+    peer = flashbax.make_prioritised_item_buffer(
+        size.capacity, 1, size.batch, add_batches=True, device=jax.default_backend()
+    )
+    filling = transitions(size, size.capacity)
+    buffer, peer_state = (
+        buffer.add(filling),
+        jax.jit(peer.add)(peer.init(transitions(size)), filling),
+    )
+    np.testing.assert_allclose(buffer.tree.total, peer_state.sum_tree_state.nodes[0], rtol=1e-3)
+
+    def ours(buffer: Any, new: Any) -> Any:
+        buffer, sample = buffer.add(new).sample(size.batch)
+        return buffer.update_priorities(sample.handles, sample.batch.reward + 0.1), sample
+
+    def theirs(carry: Any, new: Any, weigh: bool = True) -> Any:
+        key, sample_key = jax.random.split(carry[0])
+        state = peer.add(carry[1], new)
+        sample = peer.sample(state, sample_key)
+        weights = sample.probabilities**-0.4
+        state = peer.set_priorities(state, sample.indices, sample.experience.reward + 0.1)
+        return (key, state), (sample.experience, weights / weights.max() if weigh else None)
+
+    new, carry = transitions(size, size.added), (jax.random.key(0), peer_state)
+    return {
+        "ours": Work(ours, buffer, new),
+        "flashbax": Work(theirs, carry, new),
+        # Using the probabilities can make the compiler copy flashbax's whole tree at each step.
+        "flashbax, no weights": Work(functools.partial(theirs, weigh=False), carry, new),
+    }
+
+
+def _trajectory(size: Size, view: Any, frame_stack: int | None = None) -> dict[str, Work]:
+    """flashbax's windows run across episode ends, and it stores whole stacks of frames."""
+    envs, steps = size.added, size.capacity // size.added
+    stacked = size._replace(observation=(frame_stack, *size.observation)) if frame_stack else size
+    buffer = pj.TrajectoryBuffer.like(
+        transitions(size), steps * envs, envs, view, frame_stack=frame_stack
+    ).add(transitions(size, steps, envs))
+    peer = flashbax.make_trajectory_buffer(
+        add_batch_size=envs,
+        sample_batch_size=size.batch,
+        sample_sequence_length=view.span,
+        period=1,
+        min_length_time_axis=view.span,
+        max_length_time_axis=steps,
+    )
+    peer_state = peer.add(peer.init(transitions(stacked)), transitions(stacked, envs, steps))
+
+    def ours(buffer: Any, new: Any) -> Any:
+        return buffer.add(new).sample(size.batch)
+
+    def theirs(carry: Any, new: Any) -> Any:
+        key, sample_key = jax.random.split(carry[0])
+        state = peer.add(carry[1], new)
+        batch = peer.sample(state, sample_key).experience
+        return (key, state), _join(batch, view.gamma) if isinstance(view, pj.NStep) else batch
+
+    return {
+        "ours": Work(ours, buffer, transitions(size, envs)),
+        "flashbax": Work(theirs, (jax.random.key(0), peer_state), transitions(stacked, envs, 1)),
+    }
+
+
+def _join(steps: pj.Transition, gamma: float) -> Any:
+    """The n-step transitions that a flashbax user builds from `[batch, n]` sequences."""
+    real = jnp.cumsum(steps.done, 1) - steps.done == 0
+    count = real.sum(1)
+    last = jax.tree.map(lambda x: x[jnp.arange(len(x)), count - 1], steps)
+    reward = (real * steps.reward * gamma ** jnp.arange(real.shape[1])).sum(1)
+    first = jax.tree.map(lambda x: x[:, 0], (steps.observation, steps.action))
+    return first, reward, last.next_observation, last.truncated, gamma**count * ~last.terminated
+
+
 SMALL = Size(2**20, (4,), 1, 32)
 LARGE = Size(1_000_003, (17,), 128, 256)
 IMAGES = Size(10_000, (84, 84), 8, 32)
 PER_SEED = Size(2**15, (4,), 16, 128)
+KINDS: dict[str, Any] = {
+    "uniform replay": _uniform,
+    "prioritized replay": _prioritized,
+    "3-step replay": functools.partial(_trajectory, view=pj.NStep(3, 0.99)),
+    "windows of 16": functools.partial(_trajectory, view=pj.Window(16)),
+}
 
 
 def rows() -> Iterator[Row]:
     cases: list[tuple[Size, Any]] = [(SMALL, "scan"), (LARGE, "scan"), (IMAGES, "scan")]
     cases += [(PER_SEED, "vmap"), (PER_SEED, "jit"), (PER_SEED, "eager")]
-    for size, interface in cases:
-        yield Row(
-            "uniform replay", str(size), interface, functools.partial(_uniform, size), seeds=8
-        )
+    for name, build in KINDS.items():
+        for size, interface in cases:
+            yield Row(name, str(size), interface, functools.partial(build, size), seeds=8)
+    stacks = functools.partial(_trajectory, IMAGES, pj.NStep(3, 0.99), frame_stack=4)
+    yield Row("3-step replay, stacks of 4", str(IMAGES), "scan", stacks)

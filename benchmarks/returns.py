@@ -28,6 +28,7 @@ def _data(steps: int, envs: int) -> Data:
         "rewards": rewards,
         "values": values,
         "next_values": np.where(truncated, final, np.roll(values, -1, 0)),
+        "next_q_values": rng.normal(size=(steps, envs, 4)).astype(np.float32),
         "terminated": terminated,
         "truncated": truncated,
         "behavior_log_probs": 0.3 * log_a,
@@ -37,7 +38,7 @@ def _data(steps: int, envs: int) -> Data:
 
 
 def _pick(d: Data, *names: str) -> Data:
-    return {name: d[name] for name in ("rewards", "next_values", "terminated", "truncated", *names)}
+    return {name: d[name] for name in ("rewards", "terminated", "truncated", *names)}
 
 
 def _folded(d: Data) -> tuple[Any, Any]:
@@ -54,7 +55,7 @@ def _ratio(d: Data) -> Any:
 
 
 def gae(d: Data) -> Any:
-    return pj.gae(**_pick(d, "values"), gamma=GAMMA, gae_lambda=LAMBDA)
+    return pj.gae(**d, gamma=GAMMA, gae_lambda=LAMBDA)
 
 
 def rlax_gae(d: Data) -> Any:
@@ -78,16 +79,71 @@ def rlax_vtrace(d: Data) -> Any:
     return out.pg_advantage, out.errors + d["values"]
 
 
-def floor(d: Data, names: tuple[str, ...], outputs: int) -> Any:
+def lambda_returns(d: Data) -> Any:
+    return pj.lambda_returns(**d, gamma=GAMMA, lambda_=LAMBDA)
+
+
+def rlax_lambda_returns(d: Data) -> Any:
+    return _over_batch(rlax.lambda_returns, *_folded(d), d["next_values"], lambda_=LAMBDA)
+
+
+def discounted_returns(d: Data) -> Any:
+    return pj.discounted_returns(**d, gamma=GAMMA)
+
+
+def rlax_discounted_returns(d: Data) -> Any:
+    return _over_batch(rlax.discounted_returns, *_folded(d), d["next_values"])
+
+
+def n_step_returns(d: Data) -> Any:
+    return pj.n_step_returns(**d, gamma=GAMMA, n=5)
+
+
+def rlax_n_step_returns(d: Data) -> Any:
+    return _over_batch(rlax.n_step_bootstrapped_returns, *_folded(d), d["next_values"], n=5)
+
+
+def q_lambda(d: Data) -> Any:
+    return pj.q_lambda(**d, gamma=GAMMA, lambda_=LAMBDA)
+
+
+def rlax_q_lambda(d: Data) -> Any:
+    # rlax's own q_lambda subtracts the chosen Q from this; we compare the targets.
+    return rlax_lambda_returns(d | {"next_values": d["next_q_values"].max(-1)})
+
+
+def retrace(d: Data) -> Any:
+    steps = {name: x for name, x in d.items() if name != "values"}
+    return pj.retrace(**steps, q_values=d["values"], gamma=GAMMA, lambda_=LAMBDA)
+
+
+def rlax_retrace(d: Data) -> Any:
+    return _over_batch(
+        rlax.general_off_policy_returns_from_q_and_v,
+        d["values"][1:],
+        d["next_values"],
+        *_folded(d),
+        LAMBDA * jnp.minimum(1, _ratio(d))[1:],
+    )
+
+
+def floor(d: Data, outputs: int) -> Any:
     """One elementwise pass that reads each input once and writes each output once."""
-    total = sum(_pick(d, *names).values())
+    total = sum(x.sum(2) if x.ndim == 3 else x for x in d.values())
     return [total * (2 + i) for i in range(outputs)]
 
 
-OFF_POLICY = ("values", "behavior_log_probs", "target_log_probs")
+ON_POLICY = ("next_values", "values")
+OFF_POLICY = (*ON_POLICY, "behavior_log_probs", "target_log_probs")
+# name -> (ours, the peer, the inputs besides rewards and flags, the number of outputs)
 ESTIMATORS = {
-    "GAE": (gae, rlax_gae, ("values",), 2),
+    "GAE": (gae, rlax_gae, ON_POLICY, 2),
     "V-trace": (vtrace, rlax_vtrace, OFF_POLICY, 2),
+    "TD(lambda)": (lambda_returns, rlax_lambda_returns, ("next_values",), 1),
+    "Q(lambda)": (q_lambda, rlax_q_lambda, ("next_q_values",), 1),
+    "Retrace": (retrace, rlax_retrace, OFF_POLICY, 1),
+    "discounted returns": (discounted_returns, rlax_discounted_returns, ("next_values",), 1),
+    "5-step returns": (n_step_returns, rlax_n_step_returns, ("next_values",), 1),
 }
 
 
@@ -95,7 +151,7 @@ def _build(name: str, steps: int, envs: int) -> dict[str, Work]:
     ours, peer, names, outputs = ESTIMATORS[name]
     data = _pick(_data(steps, envs), *names)
     np.testing.assert_allclose(jax.jit(ours)(data), jax.jit(peer)(data), atol=1e-3, rtol=1e-4)
-    functions = {"ours": ours, "rlax": peer, "floor": lambda d: floor(d, names, outputs)}
+    functions = {"ours": ours, "rlax": peer, "floor": lambda d: floor(d, outputs)}
     return {
         label: Work(lambda _, d, function=function: (None, function(d)), inputs=data)
         for label, function in functions.items()

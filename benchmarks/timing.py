@@ -73,8 +73,11 @@ class _Runner:
         start = time.perf_counter()
         self.call = jax.jit(_looped(step) if self.in_loop else step, donate_argnums=0)
         arguments = (self.state, inputs, 1) if self.in_loop else (self.state, inputs)
-        memory = self.call.lower(*arguments).compile().memory_analysis()
+        compiled = self.call.lower(*arguments).compile()
         self.timing.compile_seconds = time.perf_counter() - start
+        if self.in_loop:
+            self.call = compiled  # It outlives the next contender's clearing of the caches.
+        memory = compiled.memory_analysis()
         self.timing.peak_bytes = (
             memory.argument_size_in_bytes
             + memory.output_size_in_bytes

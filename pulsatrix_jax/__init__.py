@@ -4,8 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from pulsatrix_jax.buffers.minibatches import minibatches
+from pulsatrix_jax.buffers.prioritized import Handles, Prioritized, PrioritizedSample
 from pulsatrix_jax.buffers.replay import ReplayBuffer
 from pulsatrix_jax.buffers.rollout import RolloutBatch, RolloutBuffer
+from pulsatrix_jax.buffers.trajectory import TrajectoryBuffer
+from pulsatrix_jax.buffers.views import NStep, NStepBatch, Window, WindowBatch
 from pulsatrix_jax.core.checks import drop_checkify
 from pulsatrix_jax.core.keys import fast_key, fast_split, key_from_seed
 from pulsatrix_jax.core.loops import scan, varying
@@ -14,12 +17,20 @@ from pulsatrix_jax.core.transition import Transition
 from pulsatrix_jax.envs.base import Environment, EnvState, StepResult
 from pulsatrix_jax.envs.cartpole import CartPole, ContinuousCartPole
 from pulsatrix_jax.envs.hypergrid import HyperGrid
+from pulsatrix_jax.envs.registry import make
 from pulsatrix_jax.envs.rollout import recurrent_rollout, rollout
 from pulsatrix_jax.envs.vector import VectorEnv, VectorState
 from pulsatrix_jax.losses.distributions import Categorical, Gaussian
 from pulsatrix_jax.losses.policy import clipped_surrogate_loss
 from pulsatrix_jax.losses.value import value_loss
 from pulsatrix_jax.returns.advantages import gae, standardize, vtrace
+from pulsatrix_jax.returns.targets import (
+    discounted_returns,
+    lambda_returns,
+    n_step_returns,
+    q_lambda,
+    retrace,
+)
 
 if TYPE_CHECKING:
     from pulsatrix_jax import agents
@@ -58,17 +69,26 @@ __all__ = [
     "EnvState",
     "Environment",
     "Gaussian",
+    "Handles",
     "HyperGrid",
+    "NStep",
+    "NStepBatch",
+    "Prioritized",
+    "PrioritizedSample",
     "ReplayBuffer",
     "RolloutBatch",
     "RolloutBuffer",
     "Run",
     "StepResult",
+    "TrajectoryBuffer",
     "Transition",
     "VectorEnv",
     "VectorState",
+    "Window",
+    "WindowBatch",
     "agents",
     "clipped_surrogate_loss",
+    "discounted_returns",
     "drop_checkify",
     "evaluate",
     "fast_key",
@@ -76,8 +96,13 @@ __all__ = [
     "fit",
     "gae",
     "key_from_seed",
+    "lambda_returns",
+    "make",
     "minibatches",
+    "n_step_returns",
+    "q_lambda",
     "recurrent_rollout",
+    "retrace",
     "rollout",
     "scan",
     "standardize",

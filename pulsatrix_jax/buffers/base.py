@@ -13,7 +13,7 @@ from jax import Array
 
 from pulsatrix_jax.buffers.display import describe, tree_nbytes
 from pulsatrix_jax.buffers.fields import Fields
-from pulsatrix_jax.buffers.ring import Cursor
+from pulsatrix_jax.buffers.ring import blank
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.keys import fast_split, random_indices
 from pulsatrix_jax.core.types import PyTree, Shape
@@ -29,8 +29,13 @@ class Buffer(struct.PyTreeNode, abc.ABC):
 
     @property
     @abc.abstractmethod
-    def cursor(self) -> Cursor:
-        """The slot of the next item, and the count of those that can be sampled."""
+    def size(self) -> Array:
+        """How many items can be sampled."""
+
+    @property
+    @abc.abstractmethod
+    def capacity(self) -> int:
+        """The most items that are kept."""
 
     @property
     @abc.abstractmethod
@@ -62,17 +67,7 @@ class Buffer(struct.PyTreeNode, abc.ABC):
         return leading
 
     def _draw(self, key: Array, batch_size: int) -> PyTree:
-        return blank_unless(self.size > 0, self._batch(random_indices(key, batch_size, self.size)))
-
-    @property
-    def size(self) -> Array:
-        """How many items are stored."""
-        return self.cursor.size
-
-    @property
-    def capacity(self) -> int:
-        """The most items that are kept."""
-        return self.cursor.capacity
+        return self._batch(random_indices(key, batch_size, self.size))
 
     def add(self, items: PyTree, mask: Any = None) -> Self:
         """Store one item, or items with leading axes in C order, where `mask` is true.
@@ -156,13 +151,7 @@ class Buffer(struct.PyTreeNode, abc.ABC):
 
 def blank_unless(has_items: Array, batch: PyTree) -> PyTree:
     """Keep a batch drawn from an empty buffer from passing for data."""
-
-    def blank(leaf: Array) -> Array:
-        if jnp.issubdtype(leaf.dtype, jnp.inexact):
-            return jnp.where(has_items, leaf, jnp.nan)
-        return jnp.where(has_items, leaf, jnp.zeros_like(leaf))
-
-    return jax.tree.map(blank, batch)
+    return jax.tree.map(lambda x: jnp.where(has_items, x, blank(x.dtype, x.shape)), batch)
 
 
 @jax.jit

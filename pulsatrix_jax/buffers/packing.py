@@ -16,12 +16,12 @@ MAX_PACKED_WORDS = 64
 
 
 def pack(fields: Sequence[Field], values: Sequence[Array]) -> tuple[Array, ...]:
-    """Turn leaves of shape `[n, ...]` into `[n, width]` arrays, with the shared row last."""
+    """Turn leaves with one leading axis into the stored arrays, with the shared row last."""
     alone, words = [], []
     for field, value in zip(fields, values, strict=True):
-        bits = _to_bits(value.reshape(len(value), field.size))
+        bits = _to_bits(value)
         if _shares_row(field):
-            words.append(bits.astype(jnp.uint32))
+            words.append(bits.astype(jnp.uint32).reshape(len(value), field.size))
         else:
             alone.append(bits)
     return (*alone, jnp.concatenate(words, 1)) if words else tuple(alone)
@@ -33,20 +33,20 @@ def unpack(fields: Sequence[Field], arrays: Sequence[Array]) -> list[Array]:
     for field in fields:
         if _shares_row(field):
             bits = arrays[-1][..., offset : offset + field.size]
+            bits = bits.reshape((*bits.shape[:-1], *field.shape))
             offset += field.size
         else:
             bits = next(alone)
-        values.append(_from_bits(bits, field.dtype).reshape(*bits.shape[:-1], *field.shape))
+        values.append(_from_bits(bits, field.dtype))
     return values
 
 
 def _has_bits(dtype: Any) -> bool:
-    is_real = jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
-    return is_real and dtype.itemsize <= 4
+    return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
 
 
 def _shares_row(field: Field) -> bool:
-    if field.dtype != bool and not _has_bits(field.dtype):
+    if field.dtype != bool and not (_has_bits(field.dtype) and field.dtype.itemsize <= 4):
         return False
     # A narrow value takes a whole word, so only single ones are worth it.
     return field.size <= (MAX_PACKED_WORDS if field.dtype.itemsize == 4 else 1)

@@ -7,7 +7,7 @@ from jax import Array, ShapeDtypeStruct
 
 from pulsatrix_jax.buffers.base import Buffer
 from pulsatrix_jax.buffers.fields import Fields
-from pulsatrix_jax.buffers.ring import Cursor, Ring
+from pulsatrix_jax.buffers.ring import Ring
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.keys import key_from_seed
 from pulsatrix_jax.core.transition import Transition
@@ -41,8 +41,12 @@ class ReplayBuffer(Buffer):
         return cls(key_from_seed(seed), Ring.empty(Fields.of(example), capacity))
 
     @property
-    def cursor(self) -> Cursor:
-        return self.ring.cursor
+    def size(self) -> Array:
+        return self.ring.cursor.size
+
+    @property
+    def capacity(self) -> int:
+        return self.ring.cursor.capacity
 
     @property
     def fields(self) -> Fields:

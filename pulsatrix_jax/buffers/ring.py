@@ -4,6 +4,9 @@ Items are addressed by age: 0 is the newest. Capacity is below 2**31 and slots a
 sum of two of them overflows.
 """
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +15,8 @@ from jax import Array
 
 from pulsatrix_jax.buffers import packing
 from pulsatrix_jax.buffers.fields import Fields
-from pulsatrix_jax.core.types import PyTree
+from pulsatrix_jax.core.fusion import materialize
+from pulsatrix_jax.core.types import PyTree, Shape
 
 
 class Cursor(struct.PyTreeNode):
@@ -57,7 +61,7 @@ class Cursor(struct.PyTreeNode):
 
 
 class Ring(struct.PyTreeNode):
-    """The newest `capacity` items, packed."""
+    """The newest `capacity` items, packed. An unwritten slot holds a blank item."""
 
     cursor: Cursor
     arrays: tuple[Array, ...]
@@ -65,10 +69,7 @@ class Ring(struct.PyTreeNode):
 
     @classmethod
     def empty(cls, fields: Fields, capacity: int) -> "Ring":
-        one = [jax.ShapeDtypeStruct((1, *f.shape), f.dtype) for f in fields.leaves]
-        rows = jax.eval_shape(lambda values: packing.pack(fields.leaves, values), one)
-        arrays = tuple(jnp.zeros((capacity, row.shape[1]), row.dtype) for row in rows)
-        return cls(Cursor.empty(capacity), arrays, fields)
+        return cls(Cursor.empty(capacity), _blank_arrays(fields, capacity), fields)
 
     def write(self, values: list[Array], mask: Array | None) -> "Ring":
         """Store leaves of shape `[n, ...]`, oldest first."""
@@ -86,6 +87,19 @@ class Ring(struct.PyTreeNode):
 
     def read(self, ages: Array) -> PyTree:
         """Return the items of these ages, each below `capacity`. Unused leaves cost nothing."""
-        slots = self.cursor.slots(ages)
+        slots = materialize(self.cursor.slots(ages))
         rows = [array.at[slots].get(mode="promise_in_bounds") for array in self.arrays]
         return self.fields.unflatten(packing.unpack(self.fields.leaves, rows))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _blank_arrays(fields: Fields, capacity: int) -> tuple[Array, ...]:
+    rows = packing.pack(fields.leaves, [blank(f.dtype, (1, *f.shape)) for f in fields.leaves])
+    return tuple(jnp.broadcast_to(row, (capacity, *row.shape[1:])) for row in rows)
+
+
+def blank(dtype: Any, shape: Shape) -> Array:
+    """What stands in for data that is not there: NaN in floats, and 0 in other dtypes."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return jnp.full(shape, jnp.nan, dtype)
+    return jnp.zeros(shape, dtype)

@@ -12,7 +12,7 @@ def where(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """Choose leaf by leaf, with `condition` spanning the leading axes of each."""
 
     def choose(a: Any, b: Any) -> Any:
-        trailing = (1,) * (jnp.ndim(a) - jnp.ndim(condition))
+        trailing = (1,) * (jnp.ndim(b) - jnp.ndim(condition))
         return jnp.where(jnp.reshape(condition, jnp.shape(condition) + trailing), a, b)
 
     return jax.tree.map(choose, chosen, otherwise)

@@ -15,7 +15,7 @@ from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.envs.vector import VectorEnv, VectorState
 
 # Randomness is drawn ahead of the loop, but only this many numbers of it at a time.
-CHUNK_NUMBERS = 2**22
+CHUNK_NUMBERS = 2**20
 ACCELERATOR_UNROLL = 8
 
 

@@ -6,7 +6,7 @@
 gradient. Time is axis 0. `decay` is a scalar or has the shape of `delta`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,9 +37,26 @@ def solve(delta: Array, decay: Array, continues: Array) -> Array:
     return lax.platform_dependent(delta, decay, continues, cpu=solve_plain, default=solve_blocked)
 
 
+@jax.custom_jvp
 def solve_plain(delta: Array, decay: Array, continues: Array) -> Array:
-    """One step at a time: the least work, which is what counts on a CPU."""
-    return _sweep(_Link(delta, decay, continues), jnp.zeros_like(delta[0]), unroll=False)
+    """One step at a time, overwriting `delta`: the least work, which is what counts on a CPU."""
+
+    def step(carry: tuple[Array, Array], t: Array) -> tuple[tuple[Array, Array], None]:
+        later, table = carry
+        x = _Link(table[t], decay[t] if decay.ndim else decay, continues[t]).apply(later)
+        return (x, lax.dynamic_update_index_in_dim(table, x, t, 0)), None
+
+    times = jnp.arange(len(delta), dtype=jnp.uint32)
+    return scan(step, (jnp.zeros_like(delta[0]), delta), times, reverse=True)[0][1]
+
+
+@solve_plain.defjvp
+def _differentiate_plain(primals: Any, tangents: Any) -> Any:
+    # Transposing the overwritten table would cost a whole copy of it at every step.
+    def sweep(delta: Array, decay: Array, continues: Array) -> Array:
+        return _sweep(_Link(delta, decay, continues), jnp.zeros_like(delta[0]), unroll=False)
+
+    return jax.jvp(sweep, primals, tangents)
 
 
 def solve_blocked(delta: Array, decay: Array, continues: Array) -> Array:
@@ -76,11 +93,9 @@ def following(x: Array) -> Array:
 
 
 def _sweep(links: _Link, end: Array, unroll: bool) -> Array:
-    constant = links.decay.ndim == 0
-
     def step(later: Array, link: _Link) -> tuple[Array, Array]:
-        x = (link._replace(decay=links.decay) if constant else link).apply(later)
+        x = link.apply(later)
         return x, x
 
-    per_step = links._replace(decay=None) if constant else links  # type: ignore[arg-type]
-    return scan(step, end, per_step, reverse=True, unroll=unroll)[1]
+    links = links._replace(decay=jnp.broadcast_to(links.decay, links.delta.shape))
+    return scan(step, end, links, reverse=True, unroll=unroll)[1]

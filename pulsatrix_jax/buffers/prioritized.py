@@ -1,0 +1,200 @@
+"""Prioritized experience replay (Schaul et al. 2016), over any other replay buffer."""
+
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+from pulsatrix_jax.buffers.base import Buffer, blank_unless, jitted_draw
+from pulsatrix_jax.buffers.fields import Fields
+from pulsatrix_jax.buffers.ring import Cursor
+from pulsatrix_jax.buffers.sum_tree import SumTree
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.keys import fast_split
+from pulsatrix_jax.core.types import PyTree, Shape
+
+_FLOAT32 = np.finfo(np.float32)
+
+
+class Handles(struct.PyTreeNode):
+    """Names of sampled items: a slot, and the lap of the ring on which it was written."""
+
+    slot: Array
+    lap: Array
+
+
+class PrioritizedSample(struct.PyTreeNode):
+    """A batch, its importance weights (the largest is 1), and each item's chance in one draw."""
+
+    batch: PyTree
+    weights: Array
+    probabilities: Array
+    handles: Handles
+
+
+class Prioritized(Buffer):
+    """Draws the items of `buffer` in proportion to `priority ** alpha`. Build one with `over`."""
+
+    buffer: Buffer
+    tree: SumTree
+    cursor: Cursor
+    lap: Array
+    alpha: Array
+    max_priority: Array
+    rejected_updates: Array
+    """How many traced priorities were dropped for being negative or not finite."""
+
+    @classmethod
+    def over(cls, buffer: Buffer, alpha: Any = 0.6) -> Self:
+        """Wrap a `ReplayBuffer` or `TrajectoryBuffer`. Items that it holds get priority 1."""
+        if not isinstance(buffer, Buffer) or isinstance(buffer, Prioritized):
+            raise ValueError(
+                f"buffer: expected a ReplayBuffer or TrajectoryBuffer, got {type(buffer).__name__}"
+            )
+        buffer._check_single()
+        checks.check_non_negative(alpha=checks.check_shape("alpha", alpha, ()))
+        size, capacity = jnp.array(buffer.size), buffer.capacity
+        return cls(
+            key=fast_split(buffer.key)[0],
+            buffer=buffer,
+            tree=_tree_of_ones(size, capacity),
+            cursor=Cursor((size % capacity).astype(jnp.uint32), size, capacity),
+            lap=jnp.zeros((), jnp.uint32),
+            alpha=jnp.array(alpha, jnp.float32),
+            max_priority=jnp.ones((), jnp.float32),
+            rejected_updates=jnp.zeros((), jnp.int32),
+        )
+
+    @property
+    def size(self) -> Array:
+        return self.cursor.size
+
+    @property
+    def capacity(self) -> int:
+        return self.cursor.capacity
+
+    @property
+    def fields(self) -> Fields:
+        return self.buffer.fields
+
+    def sample(self, batch_size: int, beta: Any = 0.4) -> tuple[Self, PrioritizedSample]:
+        """`draw` with the buffer's own key. Gives `(buffer, sample)`."""
+        self._check_beta(beta)
+        return self._sample(batch_size, beta)
+
+    def draw(self, key: Array, batch_size: int, beta: Any = 0.4) -> PrioritizedSample:
+        """Draw one item from each of `batch_size` equal parts of the total priority.
+
+        The weights are `probabilities ** -beta`, divided by the batch's largest.
+        """
+        self._check_beta(beta)
+        return jitted_draw(self, key, self._check_batch_size(batch_size), beta)
+
+    def can_sample(self, batch_size: int) -> Array:
+        """Whether at least `batch_size` items are stored, and one has a priority above 0."""
+        return super().can_sample(batch_size) & (self.tree.total > 0)
+
+    def update_priorities(self, handles: Handles, priorities: Any) -> Self:
+        """Set the priorities of sampled items, except those overwritten since.
+
+        Of several for one item, the largest wins. An item of priority 0 is never drawn again.
+        """
+        self._check_single()
+        if not isinstance(handles, Handles):
+            raise ValueError(f"handles: expected sample.handles, got {type(handles).__name__}")
+        priorities = checks.check_shape("priorities", priorities, jnp.shape(handles.slot))
+        valid = checks.require(
+            "priorities",
+            "finite values of 0 or more",
+            lambda x: (x >= 0) & (x < np.inf),
+            priorities,
+        )
+        # The items stay out of the jitted outputs, where an eager call would copy them.
+        return self.replace(**_update(self, handles, priorities, valid))
+
+    def _write(self, values: list[Array], mask: Array | None) -> Self:
+        count = len(values[0])
+        cursor, slots = self.cursor.claim(count, mask)
+        added = np.uint32(count) if mask is None else mask.sum(dtype=jnp.uint32)
+        return self.replace(
+            buffer=self.buffer._write(values, mask),
+            tree=self.tree.set(slots, self._weigh(self.max_priority), slots < self.capacity),
+            cursor=cursor,
+            lap=self.lap + (self.cursor.head + added) // self.capacity,
+        )
+
+    def _draw(self, key: Array, batch_size: int, beta: Any = 0.4) -> PrioritizedSample:
+        (slots, weights), total = self.tree.draw(key, batch_size), self.tree.total
+        # In logarithms, because the ratio of two extreme priorities can overflow.
+        log_weights = -jnp.asarray(beta, jnp.float32) * jnp.log(weights)
+        batch, importance, probabilities = blank_unless(
+            total > 0,
+            (
+                self.buffer._batch(self.cursor.slots(slots).astype(jnp.int32)),
+                jnp.exp(log_weights - log_weights.max()),
+                weights / total,
+            ),
+        )
+        handles = Handles(jnp.where(total > 0, slots.astype(jnp.int32), -1), self._lap_of(slots))
+        return PrioritizedSample(batch, importance, probabilities, handles)
+
+    def _weigh(self, priorities: Array) -> Array:
+        """`priorities ** alpha`, in a range where no sum overflows and only 0 gives 0."""
+        weights = (priorities**self.alpha).clip(_FLOAT32.tiny, _FLOAT32.max / 2 / self.capacity)
+        return jnp.where(priorities > 0, weights, 0)
+
+    def _lap_of(self, slots: Array) -> Array:
+        return jnp.where(slots < self.cursor.head, self.lap, self.lap - 1)
+
+    def _check_beta(self, beta: Any) -> None:
+        checks.check_shape("beta", beta, ())
+        checks.check_fraction(beta=beta)
+
+    def _check_batch_size(self, batch_size: int) -> int:
+        batch_size = super()._check_batch_size(batch_size)
+        top = self.tree.levels[-1]
+        if checks.is_concrete(top) and not np.asarray(top).any():
+            raise ValueError("buffer: expected an item with a priority above 0, and all are 0")
+        return batch_size
+
+    def _mask_shape(self, leading: Shape) -> Shape:
+        return self.buffer._mask_shape(leading)
+
+    def _items(self, ages: Array) -> PyTree:
+        return self.buffer._items(ages)
+
+    def _storage(self) -> PyTree:
+        return self.buffer._storage(), self.tree
+
+    def _settings(self) -> list[str]:
+        return [f"over {type(self.buffer).__name__}", *self.buffer._settings()]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _tree_of_ones(size: Array, capacity: int) -> SumTree:
+    return SumTree.of((jnp.arange(capacity, dtype=jnp.int32) < size).astype(jnp.float32))
+
+
+@jax.jit
+def _update(
+    buffer: Prioritized, handles: Handles, priorities: Array, valid: Array
+) -> dict[str, Any]:
+    if not priorities.size:
+        return {}
+    slots, valid = handles.slot.ravel().astype(jnp.uint32), valid.ravel()
+    priorities = lax.stop_gradient(priorities).ravel().astype(jnp.float32).clip(max=_FLOAT32.max)
+    current = (slots < buffer.size.astype(jnp.uint32)) & (
+        handles.lap.ravel() == buffer._lap_of(slots)
+    )
+    accepted = valid & current
+    rejected = (~valid).sum(dtype=jnp.int32)
+    return {
+        "tree": buffer.tree.set(slots, buffer._weigh(priorities), accepted),
+        "max_priority": jnp.maximum(buffer.max_priority, jnp.where(accepted, priorities, 0).max()),
+        "rejected_updates": jnp.minimum(buffer.rejected_updates, checks.MAX_SIZE - rejected)
+        + rejected,
+    }

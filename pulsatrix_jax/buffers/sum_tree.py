@@ -1,0 +1,99 @@
+"""A tree of sums over non-negative weights, to draw slots in proportion to them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from pulsatrix_jax.core import trees
+from pulsatrix_jax.core.fusion import materialize
+from pulsatrix_jax.core.keys import fast_key
+
+CPU_FAN_OUT = 8
+ACCELERATOR_FAN_OUT = 32  # There, the number of levels decides the time, not the arithmetic.
+
+
+class SumTree(struct.PyTreeNode):
+    """Levels of shape `[rows, fan_out]`, leaves first, up to a single row.
+
+    Entry `i` of a level is the sum of row `i` of the one below. It is always recomputed from that
+    row, so rounding errors cannot build up, and a sum is 0 only if all that lies under it is.
+    """
+
+    levels: tuple[Array, ...]
+
+    @classmethod
+    def of(cls, weights: Array, fan_out: int | None = None) -> "SumTree":
+        if fan_out is None:
+            fan_out = CPU_FAN_OUT if jax.default_backend() == "cpu" else ACCELERATOR_FAN_OUT
+        levels = [_as_rows(weights, fan_out)]
+        while len(levels[-1]) > 1:
+            levels.append(_as_rows(levels[-1].sum(1), fan_out))
+        return cls(tuple(levels))
+
+    @property
+    def fan_out(self) -> int:
+        return self.levels[0].shape[-1]
+
+    @property
+    def total(self) -> Array:
+        return self.levels[-1].sum((-2, -1))
+
+    def set(self, slots: Array, weights: Array, valid: Array) -> "SumTree":
+        """Give the valid slots new weights. Of several for one slot, the largest wins."""
+        leaves = self.levels[0].reshape(-1)
+        slots = materialize(jnp.where(valid, slots.astype(jnp.uint32), np.uint32(len(leaves))))
+        if weights.ndim:
+            leaves = leaves.at[slots].set(0, mode="drop").at[slots].max(weights, mode="drop")
+        else:
+            leaves = leaves.at[slots].set(weights, mode="drop")
+
+        levels = [leaves.reshape(self.levels[0].shape)]
+        for level in self.levels[1:]:
+            below = levels[-1]
+            slots //= self.fan_out
+            if len(below) <= 4 * len(slots):  # Summing every row is cheaper than finding some.
+                levels.append(_as_rows(below.sum(1), self.fan_out))
+            else:
+                rows = jnp.minimum(slots, len(below) - 1)
+                sums = below.at[rows].get(mode="promise_in_bounds").sum(1)
+                updated = level.reshape(-1).at[rows].set(sums, mode="promise_in_bounds")
+                levels.append(updated.reshape(level.shape))
+        return SumTree(tuple(levels))
+
+    def draw(self, key: Array, count: int) -> tuple[Array, Array]:
+        """Draw a slot from each of `count` equal parts of the total. Gives `(slots, weights)`."""
+        coarse, fine = materialize(jax.random.uniform(fast_key(key), (2, count), jnp.float32))
+        total = self.total
+        mass = (jnp.arange(count, dtype=jnp.float32) + coarse) / count * total
+        # One float32 cannot tell millions of slots apart, so on entering a small enough subtree,
+        # a draw takes a new position in it.
+        small = total / max(count, 256)
+        slots, weights = jnp.zeros(count, jnp.uint32), jnp.broadcast_to(total, (count,))
+        for level in reversed(self.levels):
+            child, before, weight = _choose(level.at[slots].get(mode="promise_in_bounds"), mass)
+            mass = jnp.where((weight < small) & (weights >= small), fine * weight, mass - before)
+            slots, mass, weights = map(materialize, (slots * self.fan_out + child, mass, weight))
+        # Slots that depend on the weights put this read before any later write of the tree, which
+        # spares jax 0.10 a copy of it.
+        return jnp.where(weights > 0, slots, 0), weights
+
+
+@jax.jit
+def _choose(children: Array, mass: Array) -> tuple[Array, Array, Array]:
+    """Find the last child with weight that starts at or before `mass`: never one of weight 0.
+
+    Gives its index, the weight before it, and its own.
+    """
+    start = jnp.zeros_like(mass)
+    chosen = jnp.zeros_like(mass, jnp.uint32), start, start
+    for index in range(children.shape[1]):
+        weight = children[:, index]
+        chosen = trees.where((weight > 0) & (start <= mass), (index, start, weight), chosen)
+        start += weight
+    return chosen
+
+
+def _as_rows(values: Array, fan_out: int) -> Array:
+    return jnp.pad(values, (0, -len(values) % fan_out)).reshape(-1, fan_out)

@@ -1,0 +1,179 @@
+"""Replay that knows which step follows which, for n-step targets, sequences and frame stacks."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from pulsatrix_jax.buffers.base import Buffer, blank_unless
+from pulsatrix_jax.buffers.fields import Fields
+from pulsatrix_jax.buffers.ring import Ring
+from pulsatrix_jax.buffers.views import View
+from pulsatrix_jax.core import checks, trees
+from pulsatrix_jax.core.keys import key_from_seed
+from pulsatrix_jax.core.names import match_name
+from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.types import PyTree, Shape
+
+
+class TrajectoryBuffer(Buffer):
+    """One stream of transitions per environment. Every stored step can start a sample.
+
+    Steps lie in one ring, a whole time step after another, so the step that follows the one of
+    age `a` has age `a - num_envs`.
+    """
+
+    ring: Ring
+    view: View
+    num_envs: int = struct.field(pytree_node=False)
+    frame_stack: int | None = struct.field(pytree_node=False)
+    padding: str = struct.field(pytree_node=False)
+
+    @classmethod
+    def like(
+        cls,
+        example: Transition,
+        capacity: int,
+        num_envs: int,
+        view: View,
+        seed: Any = 42,
+        *,
+        frame_stack: int | None = None,
+        padding: str = "reset",
+    ) -> Self:
+        """An empty buffer of `capacity` transitions like `example`, sampled through `view`.
+
+        With `frame_stack=k`, add single frames: each sampled observation is the last `k`, oldest
+        first, on a new leading axis. Before an episode's start they repeat its first frame, or
+        are 0 with `padding="zero"`.
+        """
+        capacity = checks.check_size("capacity", capacity)
+        num_envs = checks.check_size("num_envs", num_envs)
+        if capacity % num_envs:
+            raise ValueError(
+                f"capacity: expected a multiple of num_envs, {num_envs:,}, got {capacity:,}"
+            )
+        if not isinstance(view, View):
+            raise ValueError(f"view: expected NStep(n, gamma) or Window(length), got {view!r}")
+        view.check()
+        if view.span > capacity // num_envs:
+            raise ValueError(
+                f"view: expected at most the {capacity // num_envs:,} steps that each environment "
+                f"keeps, got {view.span:,}"
+            )
+        if frame_stack is not None:
+            frame_stack = checks.check_size("frame_stack", frame_stack)
+        slots = capacity + _history(frame_stack, num_envs)
+        return cls(
+            key=key_from_seed(seed),
+            ring=Ring.empty(_fields_of(example), checks.check_size("capacity with history", slots)),
+            # A copy, so that donating the buffer leaves the caller's gamma alive.
+            view=jax.tree.map(lambda leaf: jnp.array(leaf, float), view),
+            num_envs=num_envs,
+            frame_stack=frame_stack,
+            padding=match_name("padding", padding, ("reset", "zero")),
+        )
+
+    @property
+    def size(self) -> Array:
+        size = self.ring.cursor.size
+        if self.frame_stack is None:
+            return size
+        with checks.evaluate_if_concrete(size):
+            return jnp.minimum(size, self.capacity)
+
+    @property
+    def capacity(self) -> int:
+        return self.ring.cursor.capacity - _history(self.frame_stack, self.num_envs)
+
+    @property
+    def fields(self) -> Fields:
+        return self.ring.fields
+
+    def _mask_shape(self, leading: Shape) -> Shape:
+        if len(leading) not in (1, 2) or leading[-1] != self.num_envs:
+            raise ValueError(
+                f"items: expected leading axes ({self.num_envs},) or (T, {self.num_envs}), one "
+                f"column per environment, got {leading}"
+            )
+        return leading[:-1]
+
+    def _write(self, values: list[Array], mask: Array | None) -> Self:
+        return self.replace(ring=self.ring.write(values, mask))
+
+    def _items(self, ages: Array) -> PyTree:
+        return self.ring.read(ages)
+
+    def _storage(self) -> PyTree:
+        return self.ring.arrays
+
+    def _settings(self) -> list[str]:
+        stack = [f"stacks of {self.frame_stack}"] if self.frame_stack else []
+        return [f"{self.num_envs} envs", f"{type(self.view).__name__} of {self.view.span}", *stack]
+
+    def _batch(self, ages: Array) -> PyTree:
+        def later(offsets: Array) -> Array:
+            return ages.reshape(-1, *[1] * (offsets.ndim - 1)) - offsets * self.num_envs
+
+        path = later(jnp.arange(self.view.span, dtype=jnp.int32)[None])
+        ends = self.ring.read(jnp.maximum(path, 0)).done | (path < self.num_envs)
+        real = _before_first(ends, inclusive=True)
+        batch = self.view.build(lambda offsets: self._read(jnp.maximum(later(offsets), 0)), real)
+        return blank_unless(self.size > 0, batch)
+
+    def _read(self, ages: Array) -> Transition:
+        """Return steps as the agent saw them: with their frames stacked, if frames are."""
+        steps = self.ring.read(ages)
+        if self.frame_stack is None:
+            return steps
+        count, axis = self.frame_stack, ages.ndim
+        back = jnp.arange(count, dtype=jnp.int32).reshape((1,) * axis + (count,))
+        earlier = ages[..., None] + back * self.num_envs
+        # Counting back, the first step that ended an episode or was never written is not ours.
+        foreign = (self.ring.read(earlier).done | (earlier >= self.ring.cursor.size)) & (back > 0)
+        known = _before_first(foreign, inclusive=False)
+        start = jnp.where(known, earlier, 0).max(-1, keepdims=True)
+        frames = self.ring.read(jnp.flip(jnp.minimum(earlier, start), -1)).observation
+        if self.padding == "zero":
+            frames = trees.where(jnp.flip(known, -1), frames, jax.tree.map(jnp.zeros_like, frames))
+
+        def shift(stack: Array, newest: Array) -> Array:
+            kept = jax.lax.slice_in_dim(stack, 1, None, axis=axis)
+            return jnp.concatenate([kept, jnp.expand_dims(newest, axis)], axis)
+
+        next_frames = jax.tree.map(shift, frames, steps.next_observation)
+        return steps.replace(observation=frames, next_observation=next_frames)
+
+
+def _history(frame_stack: int | None, num_envs: int) -> int:
+    """Steps kept beyond capacity, and never sampled, to complete the oldest stacks."""
+    return ((frame_stack or 1) - 1) * num_envs
+
+
+def _before_first(flags: Array, inclusive: bool) -> Array:
+    """Mark the positions on the last axis that come before the first true flag."""
+    length = flags.shape[-1]
+    positions = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), flags.shape)
+    return positions < jnp.where(flags, positions, length).min(-1, keepdims=True) + inclusive
+
+
+def _fields_of(example: Transition) -> Fields:
+    if not isinstance(example, Transition):
+        raise ValueError(f"example: expected a Transition, got {type(example).__name__}")
+    fields = Fields.of(example)
+    shapes = fields.example()
+    for name in ("terminated", "truncated"):
+        flag = getattr(shapes, name)
+        if flag.shape or flag.dtype != bool:
+            raise ValueError(
+                f"example.{name}: expected one bool, of one step of one environment, "
+                f"got {flag.dtype}{list(flag.shape)}"
+            )
+    if shapes.observation != shapes.next_observation:
+        raise ValueError(
+            f"example.next_observation: expected {shapes.observation}, as for observation, "
+            f"got {shapes.next_observation}"
+        )
+    return fields

@@ -1,0 +1,24 @@
+"""Keep the compiler from repeating work."""
+
+import numpy as np
+from jax import Array, lax
+
+
+def materialize(values: Array) -> Array:
+    """Return `values`, computed once.
+
+    Otherwise the compiler may derive them anew in each reader: for the indices of a gather, once
+    for every number of every gathered row.
+    """
+    return lax.platform_dependent(lax.optimization_barrier(values), cpu=_unfusable, default=_same)
+
+
+def _same(values: Array) -> Array:
+    return values
+
+
+def _unfusable(values: Array) -> Array:
+    # jax 0.10's CPU compiler drops barriers before it fuses, but it does stop at this identity:
+    # spread the values apart, then take every other one.
+    ones, twos = (1,) * values.ndim, (2,) * values.ndim
+    return lax.reduce_window(values, np.zeros((), values.dtype), lax.add, ones, twos, "VALID", twos)

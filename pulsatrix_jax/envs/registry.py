@@ -1,0 +1,32 @@
+"""The built-in environments by name."""
+
+from typing import Any
+
+from pulsatrix_jax.core.names import match_name, simplify
+from pulsatrix_jax.envs.base import Environment
+from pulsatrix_jax.envs.cartpole import CartPole, ContinuousCartPole
+from pulsatrix_jax.envs.hypergrid import HyperGrid
+
+ENVIRONMENTS: dict[str, type[Environment]] = {
+    "cartpole": CartPole,
+    "continuous-cartpole": ContinuousCartPole,
+    "hypergrid": HyperGrid,
+}
+
+# Only the version that we match is accepted: CartPole-v0, for one, has another time limit.
+_GYMNASIUM_IDS = {"CartPole-v1": "cartpole"}
+
+
+def environment_name(name: str) -> str:
+    """Return our name for an environment, given that name or its Gymnasium id, in any case."""
+    aliases = {simplify(alias): ours for alias, ours in _GYMNASIUM_IDS.items()}
+    return match_name("environment", aliases.get(simplify(name), name), ENVIRONMENTS)
+
+
+def make(name: str, **fields: Any) -> Environment:
+    """Build a built-in environment by name.
+
+    >>> make("CartPole-v1", max_steps=200).max_steps
+    200
+    """
+    return ENVIRONMENTS[environment_name(name)](**fields)

@@ -1,0 +1,1 @@
+"""The host side of a run: progress, files and plots."""

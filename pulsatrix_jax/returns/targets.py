@@ -1,0 +1,201 @@
+"""Multi-step targets for value functions, with the conventions of `advantages.py`.
+
+In the equations, `G[t + 1]` stands for `next_values[t]` where the trace stops, and both are 0
+after a termination.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.loops import scan
+from pulsatrix_jax.returns.recurrence import following, solve
+from pulsatrix_jax.returns.steps import Steps, estimate, importance_ratio, td_error
+
+
+def lambda_returns(
+    *,
+    rewards: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+    lambda_: ArrayLike,
+    mask: ArrayLike | None = None,
+    stop_gradient: bool = True,
+) -> Array:
+    """TD(lambda) targets (Sutton 1988).
+
+    G[t] = rewards[t] + gamma * ((1 - lambda_) * next_values[t] + lambda_ * G[t + 1])
+    """
+    checks.check_fraction(gamma=gamma, lambda_=lambda_)
+    return estimate(
+        _lambda_returns,
+        per_step={"rewards": rewards, "next_values": next_values},
+        flags=(terminated, truncated, mask),
+        coefficients={"gamma": gamma, "lambda_": lambda_},
+        stop_gradient=stop_gradient,
+    )
+
+
+def _lambda_returns(steps: Steps, lambda_: Array) -> Array:
+    bootstrap = jnp.where(steps.continues, 1 - lambda_, 1) * steps.next_values
+    return solve(steps.rewards + steps.gamma * bootstrap, steps.gamma * lambda_, steps.continues)
+
+
+def discounted_returns(
+    *,
+    rewards: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+    next_values: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    stop_gradient: bool = True,
+) -> Array:
+    """The discounted sum of an episode's later rewards: `G[t] = rewards[t] + gamma * G[t + 1]`.
+
+    `next_values` is read only where the trace stops. Without it, the sum simply ends there.
+
+    >>> discounted_returns(rewards=[1, 1, 1], terminated=[0, 1, 0], truncated=False, gamma=0.5)
+    Array([1.5, 1. , 1. ], dtype=float32)
+    """
+    checks.check_fraction(gamma=gamma)
+    if next_values is None:
+        next_values = jnp.zeros(checks.as_array("rewards", rewards).shape, jnp.float32)
+    return estimate(
+        _discounted_returns,
+        per_step={"rewards": rewards, "next_values": next_values},
+        flags=(terminated, truncated, mask),
+        coefficients={"gamma": gamma},
+        stop_gradient=stop_gradient,
+    )
+
+
+def _discounted_returns(steps: Steps) -> Array:
+    bootstrap = jnp.where(steps.continues, 0, steps.next_values)
+    return solve(steps.rewards + steps.gamma * bootstrap, steps.gamma, steps.continues)
+
+
+def n_step_returns(
+    *,
+    rewards: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+    n: int,
+    mask: ArrayLike | None = None,
+    stop_gradient: bool = True,
+) -> Array:
+    """`k` rewards and then a bootstrap, where `k` is `n`, or fewer if the trace stops first.
+
+    G[t] = sum(gamma**i * rewards[t + i] for i < k) + gamma**k * next_values[t + k - 1]
+    """
+    checks.check_fraction(gamma=gamma)
+    return estimate(
+        _n_step_returns,
+        per_step={"rewards": rewards, "next_values": next_values},
+        flags=(terminated, truncated, mask),
+        coefficients={"gamma": gamma},
+        stop_gradient=stop_gradient,
+        static=(checks.check_size("n", n),),
+    )
+
+
+def _n_step_returns(steps: Steps, n: int) -> Array:
+    # A window of fixed length is no backward recurrence: each pass lengthens all rows by a step.
+    def lengthen(returns: Array, _: Array) -> tuple[Array, None]:
+        later = jnp.where(steps.continues, following(returns), steps.next_values)
+        return steps.rewards + steps.gamma * later, None
+
+    returns = steps.rewards + steps.gamma * steps.next_values
+    passes = min(n, len(returns)) - 1
+    return scan(lengthen, returns, jnp.arange(passes), unroll=4)[0] if passes else returns
+
+
+def q_lambda(
+    *,
+    rewards: ArrayLike,
+    next_q_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+    lambda_: ArrayLike,
+    mask: ArrayLike | None = None,
+    stop_gradient: bool = True,
+) -> Array:
+    """Q(lambda) targets (Peng and Williams 1996): `lambda_returns` on the greedy next value.
+
+    `next_q_values` has a last axis of actions. For Watkins's variant, pass a `lambda_[t]` that is
+    0 where the action at `t + 1` was not greedy.
+    """
+    next_q_values = checks.as_array("next_q_values", next_q_values)
+    shape = (*checks.as_array("rewards", rewards).shape, *(next_q_values.shape[-1:] or (1,)))
+    next_q_values = jnp.asarray(checks.check_shape("next_q_values", next_q_values, shape))
+    if stop_gradient:
+        next_values = next_q_values.max(-1)
+    else:  # The gradient of max is NaN on a row that holds NaN, even if that row is unused.
+        greedy = next_q_values.argmax(-1, keepdims=True)
+        next_values = jnp.take_along_axis(next_q_values, greedy, -1)[..., 0]
+    return lambda_returns(
+        rewards=rewards,
+        next_values=next_values,
+        terminated=terminated,
+        truncated=truncated,
+        gamma=gamma,
+        lambda_=lambda_,
+        mask=mask,
+        stop_gradient=stop_gradient,
+    )
+
+
+def retrace(
+    *,
+    rewards: ArrayLike,
+    q_values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    behavior_log_probs: ArrayLike,
+    target_log_probs: ArrayLike,
+    gamma: ArrayLike,
+    lambda_: ArrayLike = 1.0,
+    mask: ArrayLike | None = None,
+    stop_gradient: bool = True,
+) -> Array:
+    """Retrace targets for `q_values` (Munos et al. 2016), from off-policy data.
+
+        c[t] = min(1, exp(target_log_probs[t] - behavior_log_probs[t]))
+        G[t] = rewards[t] + gamma * (next_values[t] + lambda_ * c[t+1] * (G[t+1] - q_values[t+1]))
+
+    `q_values[t]` and both log-probabilities belong to the action taken at `t`. `next_values[t]` is
+    the target policy's expected Q at `next_observation[t]`. The last term is 0 where a trace stops.
+    """
+    checks.check_fraction(gamma=gamma, lambda_=lambda_)
+    return estimate(
+        _retrace,
+        per_step={
+            "rewards": rewards,
+            "q_values": q_values,
+            "next_values": next_values,
+            "behavior_log_probs": behavior_log_probs,
+            "target_log_probs": target_log_probs,
+        },
+        flags=(terminated, truncated, mask),
+        coefficients={"gamma": gamma, "lambda_": lambda_},
+        stop_gradient=stop_gradient,
+    )
+
+
+def _retrace(
+    steps: Steps,
+    q_values: Array,
+    behavior_log_probs: Array,
+    target_log_probs: Array,
+    lambda_: Array,
+) -> Array:
+    c = jnp.minimum(1, importance_ratio(behavior_log_probs, target_log_probs))
+    decay = steps.gamma * lambda_ * jnp.where(steps.continues, following(c), 0)
+    return q_values + solve(td_error(steps, q_values), decay, steps.continues)
