@@ -9,20 +9,40 @@ from pulsatrix_jax.buffers.replay import ReplayBuffer
 from pulsatrix_jax.buffers.rollout import RolloutBatch, RolloutBuffer
 from pulsatrix_jax.buffers.trajectory import TrajectoryBuffer
 from pulsatrix_jax.buffers.views import NStep, NStepBatch, Window, WindowBatch
+from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.checks import drop_checkify
 from pulsatrix_jax.core.keys import fast_key, fast_split, key_from_seed
 from pulsatrix_jax.core.loops import scan, varying
 from pulsatrix_jax.core.spaces import Box, Discrete
 from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.envs.acrobot import Acrobot
 from pulsatrix_jax.envs.base import Environment, EnvState, StepResult
 from pulsatrix_jax.envs.cartpole import CartPole, ContinuousCartPole
+from pulsatrix_jax.envs.conformance import check_env
+from pulsatrix_jax.envs.episodes import sample_episodes
 from pulsatrix_jax.envs.hypergrid import HyperGrid
+from pulsatrix_jax.envs.mountain_car import ContinuousMountainCar, MountainCar
+from pulsatrix_jax.envs.normalization import Normalizer, RunningMoments
+from pulsatrix_jax.envs.pendulum import Pendulum
 from pulsatrix_jax.envs.registry import make
 from pulsatrix_jax.envs.rollout import recurrent_rollout, rollout
 from pulsatrix_jax.envs.vector import VectorEnv, VectorState
-from pulsatrix_jax.losses.distributions import Categorical, Gaussian
-from pulsatrix_jax.losses.policy import clipped_surrogate_loss
-from pulsatrix_jax.losses.value import value_loss
+from pulsatrix_jax.envs.wrappers import FrameStack, RescaleAction, Wrapper
+from pulsatrix_jax.losses.distributions import (
+    Categorical,
+    Distribution,
+    EpsilonGreedy,
+    Gaussian,
+    TanhGaussian,
+)
+from pulsatrix_jax.losses.gflownet import (
+    detailed_balance_loss,
+    subtrajectory_balance_loss,
+    trajectory_balance_loss,
+)
+from pulsatrix_jax.losses.policy import clipped_surrogate_loss, policy_gradient_loss
+from pulsatrix_jax.losses.soft import soft_policy_loss, soft_q_loss, temperature_loss
+from pulsatrix_jax.losses.value import double_q_loss, q_learning_loss, value_loss
 from pulsatrix_jax.returns.advantages import gae, standardize, vtrace
 from pulsatrix_jax.returns.targets import (
     discounted_returns,
@@ -60,35 +80,51 @@ def __dir__() -> list[str]:
 
 
 __all__ = [
+    "Acrobot",
     "Box",
     "CartPole",
     "Categorical",
     "ContinuousCartPole",
+    "ContinuousMountainCar",
     "Discrete",
+    "Distribution",
     "Diverged",
     "EnvState",
     "Environment",
+    "EpsilonGreedy",
+    "FrameStack",
     "Gaussian",
     "Handles",
     "HyperGrid",
+    "MountainCar",
     "NStep",
     "NStepBatch",
+    "Normalizer",
+    "Pendulum",
     "Prioritized",
     "PrioritizedSample",
     "ReplayBuffer",
+    "RescaleAction",
     "RolloutBatch",
     "RolloutBuffer",
     "Run",
+    "RunningMoments",
     "StepResult",
+    "TanhGaussian",
     "TrajectoryBuffer",
     "Transition",
     "VectorEnv",
     "VectorState",
     "Window",
     "WindowBatch",
+    "Wrapper",
     "agents",
+    "check_env",
+    "checks",
     "clipped_surrogate_loss",
+    "detailed_balance_loss",
     "discounted_returns",
+    "double_q_loss",
     "drop_checkify",
     "evaluate",
     "fast_key",
@@ -100,13 +136,21 @@ __all__ = [
     "make",
     "minibatches",
     "n_step_returns",
+    "policy_gradient_loss",
     "q_lambda",
+    "q_learning_loss",
     "recurrent_rollout",
     "retrace",
     "rollout",
+    "sample_episodes",
     "scan",
+    "soft_policy_loss",
+    "soft_q_loss",
     "standardize",
+    "subtrajectory_balance_loss",
+    "temperature_loss",
     "train",
+    "trajectory_balance_loss",
     "value_loss",
     "varying",
     "vtrace",

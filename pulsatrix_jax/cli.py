@@ -15,7 +15,6 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 from pulsatrix_jax.agents import presets
 from pulsatrix_jax.agents.base import Agent
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.names import match_name
 from pulsatrix_jax.envs.registry import ENVIRONMENTS
 from pulsatrix_jax.experiment.fit import MAX_SEEDS, Diverged, fit
 
@@ -53,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(USAGE)
         return 0
     try:
-        command = match_name("command", arguments[0], _COMMANDS)
+        command = checks.match_name("command", arguments[0], _COMMANDS)
         _COMMANDS[command](arguments[1:])
     except (ValueError, OSError, Diverged) as error:
         print(f"{PROGRAM}: error: {error}", file=sys.stderr)
@@ -96,6 +95,9 @@ def _train(arguments: list[str]) -> None:
     returns = run.summary["eval_returns"]
     print(f"Evaluation return by seed: {', '.join(f'{value:.4g}' for value in returns)}")
     print(f"Median {statistics.median(returns):.4g} after {run.summary['total_steps']:,} steps")
+    if "total_variation" in run.summary:
+        distances = ", ".join(f"{value:.3g}" for value in run.summary["total_variation"])
+        print(f"Total variation from the target by seed: {distances}")
     print(f"Files: {out}")
 
 

@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pulsatrix_jax.agents.networks import MLP
+from pulsatrix_jax.agents.acting import action_masks
+from pulsatrix_jax.agents.networks import MLP, apply_network, init_network
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.keys import fast_split
-from pulsatrix_jax.core.transition import Transition
 from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.envs.base import Environment
-from pulsatrix_jax.envs.rollout import rollout
-from pulsatrix_jax.envs.vector import VectorEnv, VectorState
+from pulsatrix_jax.envs.normalization import Normalizer
 from pulsatrix_jax.losses.distributions import Categorical, Gaussian
 
 
@@ -27,6 +26,7 @@ class ActorCritic:
     env: Environment
     actor: nn.Module
     critic: nn.Module
+    normalizer: Normalizer
 
     @classmethod
     def build(
@@ -35,19 +35,21 @@ class ActorCritic:
         hidden_sizes: tuple[int, ...],
         actor: nn.Module | None,
         critic: nn.Module | None,
+        normalizer: Normalizer,
     ) -> "ActorCritic":
         """Use an MLP wherever no network is given. The default actor starts near uniform."""
         if len(env.action_space.shape) > 1:
             raise ValueError(f"env: expected flat actions, got shape {env.action_space.shape}")
         actor = actor or MLP(env.action_dim, hidden_sizes, output_gain=0.01)
-        return cls(env, actor, critic or MLP(1, hidden_sizes))
+        return cls(env, actor, critic or MLP(1, hidden_sizes), normalizer)
 
     def init(self, key: Array, observations: Array) -> PyTree:
         """Return the parameters. A Gaussian's `log_std` is learned, and the same in every state."""
         actor_key, critic_key = fast_split(key)
+        observations = self.normalizer.observation(observations)
         params: dict[str, Any] = {
-            "actor": self.actor.init(actor_key, observations),
-            "critic": self.critic.init(critic_key, observations),
+            "actor": init_network(self.actor, actor_key, observations),
+            "critic": init_network(self.critic, critic_key, observations),
         }
         if not self.env.is_discrete:
             params["log_std"] = jnp.zeros(self.env.action_dim, jnp.float32)
@@ -57,11 +59,9 @@ class ActorCritic:
         """The distribution over actions at each observation."""
 
         def outputs(rows: Array) -> tuple[Array, Array | None]:
-            shape = (len(rows), self.env.action_dim)
-            scores = checks.check_shape(
-                "actor's output", self.actor.apply(params["actor"], rows), shape
-            )
-            return scores, jax.vmap(self.env.valid_actions_mask)(rows)
+            inputs = self.normalizer.observation(rows)
+            scores = apply_network(self.actor, params["actor"], self.env.action_dim, inputs)
+            return scores, action_masks(self.env, rows)
 
         scores, mask = self._over_rows(outputs, observations)
         return (
@@ -74,28 +74,13 @@ class ActorCritic:
         """The value of each observation."""
 
         def outputs(rows: Array) -> Array:
-            values = self.critic.apply(params["critic"], rows)
-            return checks.check_shape(
-                "critic's output", values, (len(rows),), (len(rows), 1)
-            ).ravel()
+            inputs = self.normalizer.observation(rows)
+            return apply_network(self.critic, params["critic"], 1, inputs)[:, 0]
 
         return self._over_rows(outputs, observations)
 
-    def rollout(
-        self, key: Array, params: PyTree, envs: VectorEnv, state: VectorState, num_steps: int
-    ) -> tuple[VectorState, Transition]:
-        """Act on samples of the policy, with their noise drawn outside the loop."""
-
-        def act(noise: Array, observations: Array) -> tuple[Array, None]:
-            return self.policy(params, observations).sample_from(noise), None
-
-        noise = self.policy(params, state.observation).noise
-        return rollout(key, envs, state, act, num_steps, noise=noise)[:2]
-
     def _over_rows(self, function: Callable[[Array], PyTree], observations: Array) -> PyTree:
         shape = self.env.observation_space.shape
-        observations = checks.as_array("observations", observations)
-        leading = observations.shape[: max(observations.ndim - len(shape), 0)]
-        checks.check_shape("observations", observations, (*leading, *shape))
+        leading = checks.leading_shape("observations", observations, shape)
         outputs = function(jnp.reshape(observations, (-1, *shape)))
         return jax.tree.map(lambda x: x.reshape((*leading, *x.shape[1:])), outputs)

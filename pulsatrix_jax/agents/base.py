@@ -23,6 +23,7 @@ class Agent(struct.PyTreeNode, abc.ABC):
     """An environment and hyperparameters. Everything that changes lives in the state."""
 
     env: Environment
+    num_envs: int = struct.field(pytree_node=False, kw_only=True)
 
     def __post_init__(self) -> None:
         # Static fields key jit's cache, so 1e3 becomes 1000 and a list of sizes a tuple.
@@ -44,19 +45,28 @@ class Agent(struct.PyTreeNode, abc.ABC):
         """Choose an action for each row of `observations`."""
 
     @abc.abstractmethod
-    def _init(self, key: Array) -> Any:
-        """The body of `init`."""
+    def initial_state(self, key: Array) -> Any:
+        """What `init` compiles. The state needs a `key`, and `params`: all that is learned."""
 
     @abc.abstractmethod
-    def _step(self, state: Any, progress: Array) -> tuple[Any, Metrics]:
-        """The body of `step`."""
+    def update(self, state: Any, progress: Array) -> tuple[Any, Metrics]:
+        """What `step` compiles. The metrics are scalars, and include "episode_return"."""
+
+    @property
+    def envs(self) -> VectorEnv:
+        """The environments that the agent collects from."""
+        return VectorEnv(self.env, self.num_envs)
 
     def check(self) -> None:
         """Raise `ValueError` if the environment is unsuitable or a concrete setting is bad."""
         check_environment(self.env)
 
+    def scores(self, state: Any) -> Metrics:
+        """Measures of a trained agent, besides its return, for a run's summary."""
+        return {}
+
     def init(self, key: Array) -> Any:
-        """Return the state before any learning. Its `params` are what is learned."""
+        """Return the state before any learning."""
         self.check()
         return _init(self, key)
 
@@ -78,12 +88,12 @@ def _as_float32(agent: Agent) -> Agent:
 
 @jax.jit
 def _init(agent: Agent, key: Array) -> Any:
-    return _as_float32(agent)._init(key)
+    return _as_float32(agent).initial_state(key)
 
 
 @jax.jit
 def _step(agent: Agent, state: Any, progress: Array) -> tuple[Any, Metrics]:
-    return _as_float32(agent)._step(state, progress.astype(jnp.float32))
+    return _as_float32(agent).update(state, progress.astype(jnp.float32))
 
 
 def count_updates(agent: Agent, total_steps: int) -> int:

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pulsatrix_jax.core.types import Shape
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.types import PyTree, Shape
 
 
 def orthogonal(gain: float) -> Callable[..., Array]:
@@ -26,16 +27,39 @@ def orthogonal(gain: float) -> Callable[..., Array]:
 
 
 class MLP(nn.Module):
-    """Dense layers on flattened observations. `output_gain` scales the last layer's start."""
+    """Dense layers on its inputs, flattened and joined. `output_gain` scales the last at first."""
 
     outputs: int
     hidden_sizes: tuple[int, ...] = (64, 64)
     activation: Callable[[Array], Array] = jnp.tanh
     output_gain: float = 1.0
+    layer_norm: bool = False
 
     @nn.compact
-    def __call__(self, observations: Array) -> Array:
-        x = observations.reshape(len(observations), -1).astype(jnp.float32)
+    def __call__(self, *inputs: Array) -> Array:
+        x = jnp.concatenate([x.reshape(len(x), -1).astype(jnp.float32) for x in inputs], 1)
         for size in self.hidden_sizes:
-            x = self.activation(nn.Dense(size, kernel_init=orthogonal(math.sqrt(2)))(x))
+            x = nn.Dense(size, kernel_init=orthogonal(math.sqrt(2)))(x)
+            x = self.activation(nn.LayerNorm()(x) if self.layer_norm else x)
         return nn.Dense(self.outputs, kernel_init=orthogonal(self.output_gain))(x)
+
+
+def apply_network(network: nn.Module, params: PyTree, width: int, *inputs: Array) -> Array:
+    """Apply a network, which may be a user's, and check that it gives `[rows, width]`."""
+    rows, name = len(inputs[0]), f"the output of {type(network).__name__}"
+    allowed = [(rows, width), (rows,)] if width == 1 else [(rows, width)]
+    outputs = checks.check_shape(name, network.apply(params, *inputs), *allowed)
+    return outputs.reshape(rows, width).astype(jnp.float32)
+
+
+def init_network(network: nn.Module, key: Array, *inputs: Array) -> PyTree:
+    """Return a network's variables, which must all be parameters."""
+    if not isinstance(network, nn.Module):
+        raise ValueError(f"network: expected a flax.linen.Module, got {network!r}")
+    variables = network.init(key, *inputs)
+    if set(variables) != {"params"}:
+        raise ValueError(
+            f"{type(network).__name__}: expected only params, got {sorted(variables)}; "
+            "gradient descent would corrupt other state, such as BatchNorm's"
+        )
+    return variables

@@ -1,5 +1,6 @@
 """Proximal policy optimization (Schulman et al. 2017)."""
 
+import functools
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -10,10 +11,11 @@ from flax import struct
 from jax import Array
 
 import pulsatrix_jax as pj
+from pulsatrix_jax import checks
+from pulsatrix_jax.agents.acting import sample_rollout
 from pulsatrix_jax.agents.actor_critic import ActorCritic
 from pulsatrix_jax.agents.base import Agent, Metrics
-from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.types import PyTree
+from pulsatrix_jax.agents.optimizer import adam_state, adam_step
 
 
 class Batch(NamedTuple):
@@ -26,8 +28,9 @@ class Batch(NamedTuple):
 
 class PPOState(struct.PyTreeNode):
     key: Array
-    params: PyTree
+    params: optax.Params
     optimizer_state: optax.OptState
+    normalizer: pj.Normalizer
     env_state: pj.VectorState
 
 
@@ -50,7 +53,7 @@ class PPO(Agent):
     """Gradients are scaled down to this global norm."""
     anneal: float = 0.0
     """The share of the learning rate and clip that is gone, linearly, by the end of the run."""
-    num_envs: int = struct.field(pytree_node=False, default=8)
+    num_envs: int = struct.field(pytree_node=False, default=8, kw_only=True)
     """Environments that are stepped together."""
     num_steps: int = struct.field(pytree_node=False, default=128)
     """Steps of each environment per update."""
@@ -60,6 +63,10 @@ class PPO(Agent):
     """Gradient steps per pass."""
     hidden_sizes: tuple[int, ...] = struct.field(pytree_node=False, default=(64, 64))
     """The layers of the default actor and critic."""
+    normalize_observations: bool = struct.field(pytree_node=False, default=False)
+    """Feed the networks observations of running mean 0 and variance 1."""
+    normalize_rewards: bool = struct.field(pytree_node=False, default=False)
+    """Divide rewards by the running spread of the return."""
     actor: nn.Module | None = struct.field(pytree_node=False, default=None)
     """Maps `[n, ...]` observations to `[n, action_dim]` logits, or Gaussian means."""
     critic: nn.Module | None = struct.field(pytree_node=False, default=None)
@@ -69,17 +76,8 @@ class PPO(Agent):
     def steps_per_update(self) -> int:
         return self.num_envs * self.num_steps
 
-    @property
-    def envs(self) -> pj.VectorEnv:
-        return pj.VectorEnv(self.env, self.num_envs)
-
-    @property
-    def network(self) -> ActorCritic:
-        return ActorCritic.build(self.env, self.hidden_sizes, self.actor, self.critic)
-
-    def optimizer(self, scale: Any = 1.0) -> optax.GradientTransformation:
-        adam = optax.adam(scale * self.learning_rate, eps=1e-5)
-        return optax.flatten(optax.chain(optax.clip_by_global_norm(self.max_grad_norm), adam))
+    def network(self, normalizer: pj.Normalizer) -> ActorCritic:
+        return ActorCritic.build(self.env, self.hidden_sizes, self.actor, self.critic, normalizer)
 
     def check(self) -> None:
         super().check()
@@ -92,64 +90,69 @@ class PPO(Agent):
         )
         checks.check_divides("num_minibatches", self.num_minibatches, self.steps_per_update)
 
-    def _init(self, key: Array) -> PPOState:
+    def initial_state(self, key: Array) -> PPOState:
         key, params_key, reset_key = pj.fast_split(key, 3)
         env_state, observations = self.envs.reset(reset_key)
-        params = self.network.init(params_key, observations)
-        return PPOState(key, params, self.optimizer().init(params), env_state)
+        normalizer = pj.Normalizer.create(
+            self.envs, self.normalize_observations, self.normalize_rewards
+        )
+        params = self.network(normalizer).init(params_key, observations)
+        return PPOState(key, params, adam_state(params), normalizer, env_state)
 
     def act(self, key: Array, state: PPOState, observations: Array, greedy: bool = True) -> Array:
-        policy = self.network.policy(state.params, observations)
+        policy = self.network(state.normalizer).policy(state.params, observations)
         return policy.mode() if greedy else policy.sample(key)
 
-    def loss(self, params: PyTree, batch: Batch, clip: Any) -> tuple[Array, Metrics]:
-        policy = self.network.policy(params, batch.observations)
+    def loss(
+        self, params: optax.Params, network: ActorCritic, batch: Batch, clip: Any
+    ) -> tuple[Array, Metrics]:
+        policy = network.policy(params, batch.observations)
         policy_loss = pj.clipped_surrogate_loss(
             log_probs=policy.log_prob(batch.actions),
             old_log_probs=batch.old_log_probs,
             advantages=pj.standardize(batch.advantages),
             clip=clip,
         ).mean()
-        values = self.network.value(params, batch.observations)
+        values = network.value(params, batch.observations)
         value_loss = pj.value_loss(values=values, targets=batch.returns).mean()
         entropy = policy.entropy().mean()
         loss = policy_loss + self.value_weight * value_loss - self.entropy_weight * entropy
         return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
-    def _step(self, state: PPOState, progress: Array) -> tuple[PPOState, Metrics]:
+    def update(self, state: PPOState, progress: Array) -> tuple[PPOState, Metrics]:
         key, rollout_key, shuffle_key = pj.fast_split(state.key, 3)
-        network, params = self.network, state.params
-        env_state, steps = network.rollout(
-            rollout_key, params, self.envs, state.env_state, self.num_steps
+        params = state.params
+        policy = functools.partial(self.network(state.normalizer).policy, params)
+        env_state, steps = sample_rollout(
+            rollout_key, self.envs, state.env_state, policy, self.num_steps
         )
+        # Log-probabilities and values need no sequential loop: one wide call gives them all.
+        log_probs = policy(steps.observation).log_prob(steps.action)
 
-        # Values and log-probabilities need no sequential loop: one wide call gives them all.
-        values = network.value(params, steps.observation)
+        normalizer = state.normalizer.update(steps, self.gamma)
+        network = self.network(normalizer)
         advantages, returns = pj.gae(
-            rewards=steps.reward,
-            values=values,
+            rewards=normalizer.reward(steps.reward),
+            values=network.value(params, steps.observation),
             next_values=network.value(params, steps.next_observation),
             terminated=steps.terminated,
             truncated=steps.truncated,
             gamma=self.gamma,
             gae_lambda=self.gae_lambda,
         )
-        log_probs = network.policy(params, steps.observation).log_prob(steps.action)
         batch = Batch(steps.observation, steps.action, log_probs, advantages, returns)
         batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
-
         scale = 1 - self.anneal * progress
 
-        def learn(carry: Any, minibatch: Batch) -> tuple[Any, Metrics]:
-            params, optimizer_state = carry
-            grads, metrics = jax.grad(self.loss, has_aux=True)(params, minibatch, scale * self.clip)
-            updates, optimizer_state = self.optimizer(scale).update(grads, optimizer_state)
-            return (optax.apply_updates(params, updates), optimizer_state), metrics
+        def learn(carry: Any, batch: Batch) -> tuple[Any, Metrics]:
+            grads, metrics = jax.grad(self.loss, has_aux=True)(
+                carry[0], network, batch, scale * self.clip
+            )
+            return adam_step(*carry, grads, scale * self.learning_rate, self.max_grad_norm), metrics
 
+        minibatches = pj.minibatches(shuffle_key, batch, self.num_minibatches, self.num_epochs)
         (params, optimizer_state), metrics = pj.scan(
-            learn,
-            (params, state.optimizer_state),
-            pj.minibatches(shuffle_key, batch, self.num_minibatches, self.num_epochs),
+            learn, (params, state.optimizer_state), minibatches
         )
         metrics = {"episode_return": env_state.mean_return, **jax.tree.map(jnp.mean, metrics)}
-        return PPOState(key, params, optimizer_state, env_state), metrics
+        return PPOState(key, params, optimizer_state, normalizer, env_state), metrics

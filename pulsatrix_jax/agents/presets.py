@@ -3,11 +3,21 @@
 from typing import Any, NamedTuple
 
 from pulsatrix_jax.agents.base import Agent
+from pulsatrix_jax.agents.dqn import DQN
+from pulsatrix_jax.agents.gflownet import GFlowNet
+from pulsatrix_jax.agents.impala import IMPALA
 from pulsatrix_jax.agents.ppo import PPO
-from pulsatrix_jax.core.names import match_name
+from pulsatrix_jax.agents.sac import SAC
+from pulsatrix_jax.core.checks import match_name
 from pulsatrix_jax.envs.registry import environment_name, make
 
-AGENTS: dict[str, type[Agent]] = {"ppo": PPO}
+AGENTS: dict[str, type[Agent]] = {
+    "ppo": PPO,
+    "dqn": DQN,
+    "sac": SAC,
+    "impala": IMPALA,
+    "gflownet": GFlowNet,
+}
 
 
 class Preset(NamedTuple):

@@ -12,8 +12,8 @@ from pulsatrix_jax.buffers.fields import Fields
 from pulsatrix_jax.buffers.ring import Ring
 from pulsatrix_jax.buffers.views import View
 from pulsatrix_jax.core import checks, trees
+from pulsatrix_jax.core.fusion import materialize
 from pulsatrix_jax.core.keys import key_from_seed
-from pulsatrix_jax.core.names import match_name
 from pulsatrix_jax.core.transition import Transition
 from pulsatrix_jax.core.types import PyTree, Shape
 
@@ -73,7 +73,7 @@ class TrajectoryBuffer(Buffer):
             view=jax.tree.map(lambda leaf: jnp.array(leaf, float), view),
             num_envs=num_envs,
             frame_stack=frame_stack,
-            padding=match_name("padding", padding, ("reset", "zero")),
+            padding=checks.match_name("padding", padding, ("reset", "zero")),
         )
 
     @property
@@ -114,13 +114,15 @@ class TrajectoryBuffer(Buffer):
         return [f"{self.num_envs} envs", f"{type(self.view).__name__} of {self.view.span}", *stack]
 
     def _batch(self, ages: Array) -> PyTree:
+        ages = materialize(ages)  # Several reads derive from them.
+
         def later(offsets: Array) -> Array:
             return ages.reshape(-1, *[1] * (offsets.ndim - 1)) - offsets * self.num_envs
 
         path = later(jnp.arange(self.view.span, dtype=jnp.int32)[None])
         ends = self.ring.read(jnp.maximum(path, 0)).done | (path < self.num_envs)
-        real = _before_first(ends, inclusive=True)
-        batch = self.view.build(lambda offsets: self._read(jnp.maximum(later(offsets), 0)), real)
+        count = materialize(jnp.minimum(_first(ends), self.view.span - 1) + 1)
+        batch = self.view.build(lambda offsets: self._read(jnp.maximum(later(offsets), 0)), count)
         return blank_unless(self.size > 0, batch)
 
     def _read(self, ages: Array) -> Transition:
@@ -133,11 +135,12 @@ class TrajectoryBuffer(Buffer):
         earlier = ages[..., None] + back * self.num_envs
         # Counting back, the first step that ended an episode or was never written is not ours.
         foreign = (self.ring.read(earlier).done | (earlier >= self.ring.cursor.size)) & (back > 0)
-        known = _before_first(foreign, inclusive=False)
-        start = jnp.where(known, earlier, 0).max(-1, keepdims=True)
-        frames = self.ring.read(jnp.flip(jnp.minimum(earlier, start), -1)).observation
+        depth = materialize(_first(foreign))[..., None]
+        back = jnp.flip(back, -1)
+        frames = self.ring.read(ages[..., None] + jnp.minimum(back, depth - 1) * self.num_envs)
+        frames = frames.observation
         if self.padding == "zero":
-            frames = trees.where(jnp.flip(known, -1), frames, jax.tree.map(jnp.zeros_like, frames))
+            frames = trees.where(back < depth, frames, jax.tree.map(jnp.zeros_like, frames))
 
         def shift(stack: Array, newest: Array) -> Array:
             kept = jax.lax.slice_in_dim(stack, 1, None, axis=axis)
@@ -152,11 +155,11 @@ def _history(frame_stack: int | None, num_envs: int) -> int:
     return ((frame_stack or 1) - 1) * num_envs
 
 
-def _before_first(flags: Array, inclusive: bool) -> Array:
-    """Mark the positions on the last axis that come before the first true flag."""
+def _first(flags: Array) -> Array:
+    """The position of the first true flag on the last axis, or its length if there is none."""
     length = flags.shape[-1]
     positions = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), flags.shape)
-    return positions < jnp.where(flags, positions, length).min(-1, keepdims=True) + inclusive
+    return jnp.where(flags, positions, length).min(-1)
 
 
 def _fields_of(example: Transition) -> Fields:

@@ -25,14 +25,19 @@ class View(struct.PyTreeNode, abc.ABC):
         """The most steps that one item covers."""
 
     @abc.abstractmethod
-    def build(self, read: Reader, real: Array) -> PyTree:
+    def build(self, read: Reader, count: Array) -> PyTree:
         """Make a batch. `read(offsets)` gives the steps that many after each start.
 
-        `real` is `[batch, span]`: true from the start up to an episode end or the newest step.
+        `count` is how many are real: from the start to an episode end or the newest step.
         """
 
     def check(self) -> None:
         """Raise `ValueError` if a concrete field is out of range."""
+
+    def _path(self, count: Array) -> tuple[Array, Array]:
+        """Every offset of the span, and a `[batch, span]` mask of the real ones."""
+        offsets = jnp.arange(self.span, dtype=jnp.int32)[None]
+        return offsets, offsets < count[:, None]
 
 
 class NStepBatch(Transition):
@@ -62,14 +67,15 @@ class NStep(View):
         checks.check_shape("gamma", self.gamma, ())
         checks.check_fraction(gamma=self.gamma)
 
-    def build(self, read: Reader, real: Array) -> NStepBatch:
-        count = real.sum(1, dtype=jnp.int32)
+    def build(self, read: Reader, count: Array) -> NStepBatch:
+        offsets, real = self._path(count)
         first, last = read(jnp.zeros_like(count)), read(count - 1)
-        rewards = read(_offsets(real)).reward
-        dtype = jnp.float64 if rewards.dtype == jnp.float64 else jnp.float32
-        powers = jnp.asarray(self.gamma, dtype) ** jnp.arange(self.n + 1, dtype=dtype)
+        rewards = trees.widen(read(offsets).reward)
+        powers = jnp.asarray(self.gamma, rewards.dtype) ** jnp.arange(
+            self.n + 1, dtype=rewards.dtype
+        )
         weights = powers[:-1].reshape(1, self.n, *[1] * (rewards.ndim - 2))
-        discounted = weights * rewards.astype(dtype)
+        discounted = weights * rewards
         return NStepBatch(
             observation=first.observation,
             action=first.action,
@@ -101,10 +107,7 @@ class Window(View):
     def span(self) -> int:
         return self.length
 
-    def build(self, read: Reader, real: Array) -> WindowBatch:
-        steps = read(_offsets(real))
+    def build(self, read: Reader, count: Array) -> WindowBatch:
+        offsets, real = self._path(count)
+        steps = read(offsets)
         return WindowBatch(trees.where(real, steps, jax.tree.map(jnp.zeros_like, steps)), real)
-
-
-def _offsets(real: Array) -> Array:
-    return jnp.broadcast_to(jnp.arange(real.shape[1], dtype=jnp.int32), real.shape)

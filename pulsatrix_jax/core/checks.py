@@ -7,7 +7,8 @@ by `require`, which raises on concrete ones and hands back a mask for traced one
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -128,6 +129,14 @@ def check_shape(name: str, value: Any, *allowed: Shape) -> Any:
     return array
 
 
+def leading_shape(name: str, value: Any, item_shape: Shape) -> Shape:
+    """Return the axes that `value` has in front of `item_shape`, with which it must end."""
+    array = as_array(name, value)
+    leading = array.shape[: max(array.ndim - len(item_shape), 0)]
+    check_shape(name, array, (*leading, *item_shape))
+    return leading
+
+
 def check_flags(name: str, value: Any, *allowed: Shape) -> Any:
     """Return flags, given as bools or as 0 and 1, as a bool array."""
     flags = check_shape(name, value, *allowed)
@@ -172,3 +181,17 @@ def require_index(name: str, value: Any, count: int) -> Any:
         return inside & (x == x.round()) if is_float else inside
 
     return require(name, f"a whole number from 0 to {count - 1}", holds, value)
+
+
+def match_name(kind: str, name: str, choices: Iterable[str]) -> str:
+    """Return the choice that equals `name`, whatever its case, hyphens and underscores."""
+    choices = list(choices)
+    for choice in choices:
+        if simplify_name(choice) == simplify_name(name):
+            return choice
+    raise ValueError(f"unknown {kind} {name!r}; choose from {', '.join(choices)}")
+
+
+def simplify_name(name: str) -> str:
+    """The form in which names are compared."""
+    return re.sub(r"[-_ ]", "", str(name).lower())

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -63,6 +64,19 @@ class Box(struct.PyTreeNode):
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(checks.check_size("shape", n) for n in self.shape))
 
+    @classmethod
+    def of(cls, *bounds: tuple[Any, Any]) -> "Box":
+        """A float32 vector with one `(low, high)` pair per entry. Bounds may be traced."""
+        xp: Any = np if checks.is_concrete(bounds) else jnp
+        flat = xp.broadcast_arrays(*(bound for pair in bounds for bound in pair))
+        low, high = (xp.stack(flat[side::2], -1).astype(np.float32) for side in (0, 1))
+        return cls(low, high, (len(bounds),))
+
+    @classmethod
+    def symmetric(cls, *limits: Any) -> "Box":
+        """A float32 vector whose entries lie within plus and minus these limits."""
+        return cls.of(*((-limit, limit) for limit in limits))
+
     def sample(self, key: Array, batch_shape: Shape = ()) -> Array:
         """Draw uniformly where both bounds are finite, and from a clipped Gaussian elsewhere."""
         shape = (*batch_shape, *self.shape)
@@ -78,8 +92,7 @@ class Box(struct.PyTreeNode):
     def contains(self, value: Any) -> Array:
         """Whether each array, over any leading axes, is in the space."""
         value = jnp.asarray(value)
-        batch_shape = value.shape[: max(value.ndim - len(self.shape), 0)]
-        checks.check_shape("value", value, (*batch_shape, *self.shape))
+        checks.leading_shape("value", value, self.shape)
         low, high = (jnp.broadcast_to(jnp.asarray(b), value.shape) for b in (self.low, self.high))
         return ((value >= low) & (value <= high)).all(self._axes)
 

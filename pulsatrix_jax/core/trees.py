@@ -31,3 +31,9 @@ def cast_like(tree: PyTree, example: PyTree) -> PyTree:
 def strongly_typed(tree: PyTree) -> PyTree:
     """Make every leaf an array whose dtype no longer yields in arithmetic."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)
+
+
+def widen(array: Any) -> Any:
+    """Return an array as float32, unless it is float64."""
+    array = jnp.asarray(array)
+    return array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)

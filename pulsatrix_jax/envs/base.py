@@ -107,6 +107,16 @@ class Environment(struct.PyTreeNode, abc.ABC):
         """Whether an action is one index."""
         return isinstance(self.action_space, Discrete)
 
+    @property
+    def has_mask(self) -> bool:
+        """Whether the environment ever forbids an action."""
+        return type(self).valid_actions_mask is not Environment.valid_actions_mask
+
+    @property
+    def time_limit(self) -> Any:
+        """The step count at which an episode is truncated, or None."""
+        return self.max_steps
+
     def example_transition(self) -> Transition:
         """Zeros with the shapes and dtypes of one transition, for a buffer's `like`."""
         observation, action = (
@@ -140,7 +150,7 @@ class Environment(struct.PyTreeNode, abc.ABC):
                 "use VectorEnv or jax.vmap for several"
             )
         mask = None
-        if has_mask(self):
+        if self.has_mask:
             with checks.evaluate_if_concrete(self, state):
                 mask = _current_mask(self, state.episode)
         return _step(self, key, state, *check_actions(self, action, mask, ()))
@@ -153,11 +163,6 @@ def check_environment(env: Environment) -> None:
     if env.max_steps is not None:
         checks.check_count(max_steps=env.max_steps)
     env.check_parameters()
-
-
-def has_mask(env: Environment) -> bool:
-    """Whether the environment ever forbids an action."""
-    return type(env).valid_actions_mask is not Environment.valid_actions_mask
 
 
 def check_actions(env: Environment, actions: Any, mask: Any, batch_shape: Shape) -> tuple[Any, Any]:
@@ -196,8 +201,11 @@ def start_episode_at(env: Environment, initial_state: Array) -> Episode:
 def observe_episode(env: Environment, episode: Episode) -> Array:
     """Observe one episode, in the dtype of the observation space."""
     space = env.observation_space
-    observation = jnp.asarray(env.observe(episode.physics), space.dtype)
-    return checks.check_shape(f"{type(env).__name__}.observe", observation, space.shape)
+    name = f"{type(env).__name__}.observe"
+    observation = checks.check_shape(name, env.observe(episode.physics), space.shape)
+    if jnp.issubdtype(observation.dtype, jnp.floating) > jnp.issubdtype(space.dtype, jnp.floating):
+        raise ValueError(f"{name}: expected {np.dtype(space.dtype)}, got {observation.dtype}")
+    return jnp.asarray(observation, space.dtype)
 
 
 def advance_episode(
@@ -213,16 +221,32 @@ def advance_episode(
 
     reward = jnp.where(valid, reward, jnp.nan)
     episode = Episode(
-        physics=trees.where(valid, trees.cast_like(physics, episode.physics), episode.physics),
+        physics=trees.where(valid, _like_before(name, physics, episode.physics), episode.physics),
         length=jnp.minimum(episode.length, checks.MAX_SIZE - 1) + 1,
         total_reward=episode.total_reward + reward,
     )
     truncated = jnp.asarray(False)
-    if env.max_steps is not None:
-        truncated = episode.length >= jnp.asarray(env.max_steps).astype(jnp.int32)
+    if env.time_limit is not None:
+        truncated = episode.length >= jnp.asarray(env.time_limit).astype(jnp.int32)
     return episode, StepResult(
         observe_episode(env, episode), reward, terminated | ~valid, truncated
     )
+
+
+def _like_before(name: str, physics: PyTree, before: PyTree) -> PyTree:
+    """Cast new physics to the old dtypes, unless that would round floats or change a shape."""
+
+    def outline(x: Any) -> str:
+        is_float = jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+        return f"{'float' if is_float else 'whole'}{list(jnp.shape(x))}"
+
+    expected, got = jax.tree.map(outline, before), jax.tree.map(outline, physics)
+    if jax.tree.flatten(expected) != jax.tree.flatten(got):
+        raise ValueError(
+            f"{name}: expected physics like that of initial_physics, {expected}, got {got}; "
+            "give both the same structure and shapes, and start floats as 0.0, not 0"
+        )
+    return trees.cast_like(physics, before)
 
 
 @jax.jit

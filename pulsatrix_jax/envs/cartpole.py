@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from pulsatrix_jax.core import checks
@@ -42,10 +41,7 @@ class _CartPoleBase(Environment):
     @property
     def observation_space(self) -> Box:
         """Twice the limits, so that an episode's last observation is inside too."""
-        limits = (self.position_limit, math.inf, self.angle_limit, math.inf)
-        xp: Any = np if checks.is_concrete(limits) else jnp
-        high = 2 * xp.stack(xp.broadcast_arrays(*limits), -1).astype(np.float32)
-        return Box(-high, high, (4,))
+        return Box.symmetric(2 * self.position_limit, math.inf, 2 * self.angle_limit, math.inf)
 
     def check_parameters(self) -> None:
         checks.check_finite(gravity=self.gravity, force=self.force)

@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
-from pulsatrix_jax.core import checks
+from pulsatrix_jax.core import checks, trees
+from pulsatrix_jax.core.loops import scan
 from pulsatrix_jax.core.spaces import Box, Discrete
 from pulsatrix_jax.envs.base import Environment
 
 LANDSCAPES = ("standard", "corners")
 MAX_SIDE_LENGTH = 2**24  # Observations hold coordinates as float32.
-MAX_LISTED_CELLS = 2**28
+MAX_LISTED_CELLS = 2**26
 
 
 class HyperGrid(Environment):
@@ -98,12 +99,35 @@ class HyperGrid(Environment):
     def target_distribution(self) -> Array:
         """Every cell's share of the total reward, as an array of shape `(side_length,) * ndim`."""
         self.check_parameters()
+        return _target_distribution(self)
+
+    def cells(self) -> Array:
+        """Every cell's observation, as an array of shape `(*(side_length,) * ndim, ndim)`."""
         if self.side_length**self.ndim > MAX_LISTED_CELLS:
             raise ValueError(
-                f"target_distribution: expected at most {MAX_LISTED_CELLS:,} cells, "
+                f"HyperGrid: expected at most {MAX_LISTED_CELLS:,} cells to list, "
                 f"got {self.side_length}**{self.ndim}"
             )
-        return _target_distribution(self)
+        return jnp.stack(jnp.indices((self.side_length,) * self.ndim, jnp.float32), -1)
+
+    def final_cell_distribution(self, action_probs: Any) -> Array:
+        """The exact chance that a policy stops at each cell, by dynamic programming.
+
+        `action_probs` is the policy at `cells()`, and must give masked-out actions probability 0.
+        """
+        shape = (*(self.side_length,) * self.ndim, self.ndim + 1)
+        action_probs = checks.check_shape("action_probs", action_probs, shape)
+        if checks.is_concrete(action_probs):
+            with checks.evaluate_if_concrete(action_probs):
+                allowed = np.where(self.valid_actions_mask(self.cells()), action_probs, 0).sum(-1)
+            expected = "a sum of 1 over the allowed actions"
+            checks.require("action_probs", expected, lambda x: abs(x - 1) < 1e-3, allowed)
+        return _final_cell_distribution(self, action_probs)
+
+    @property
+    def longest_episode(self) -> int:
+        """The steps from the origin to the far corner, and the stop there."""
+        return self.ndim * (self.side_length - 1) + 1
 
     def _bands(self, coordinates: Any) -> tuple[Any, Any]:
         # Compared in integers: in floats, rounding puts a third cell in the peak band of side 16.
@@ -115,7 +139,7 @@ class HyperGrid(Environment):
 
     def _as_cell(self, cell: Any) -> Array:
         cell = checks.as_array("cell", cell)
-        checks.check_shape("cell", cell, (*cell.shape[:-1], self.ndim))
+        checks.leading_shape("cell", cell, (self.ndim,))
         if checks.is_concrete(cell):
             checks.require_index("cell", cell, self.side_length)
         return jnp.asarray(cell).astype(jnp.int32)
@@ -123,5 +147,21 @@ class HyperGrid(Environment):
 
 @jax.jit
 def _target_distribution(grid: HyperGrid) -> Array:
-    rewards = grid.reward(jnp.moveaxis(jnp.indices((grid.side_length,) * grid.ndim), 0, -1))
+    rewards = grid.reward(grid.cells())
     return rewards / rewards.sum()
+
+
+@jax.jit
+def _final_cell_distribution(grid: HyperGrid, action_probs: Array) -> Array:
+    # After `n` passes, the chance of a visit is exact for all cells within `n` moves of the origin.
+    def spread(visits: Array, _: Array) -> tuple[Array, None]:
+        arrivals = origin
+        for axis in range(grid.ndim):
+            padding = [(1, -1, 0) if i == axis else (0, 0, 0) for i in range(grid.ndim)]
+            arrivals += lax.pad(visits * action_probs[..., axis], origin.dtype.type(0), padding)
+        return arrivals, None
+
+    action_probs = trees.widen(action_probs)
+    origin = jnp.zeros_like(action_probs[..., 0]).at[(0,) * grid.ndim].set(1)
+    visits, _ = scan(spread, origin, jnp.arange(grid.longest_episode - 1))
+    return visits * action_probs[..., -1]

@@ -2,25 +2,38 @@
 
 from typing import Any
 
-from pulsatrix_jax.core.names import match_name, simplify
+from pulsatrix_jax.core.checks import match_name, simplify_name
+from pulsatrix_jax.envs.acrobot import Acrobot
 from pulsatrix_jax.envs.base import Environment
 from pulsatrix_jax.envs.cartpole import CartPole, ContinuousCartPole
 from pulsatrix_jax.envs.hypergrid import HyperGrid
+from pulsatrix_jax.envs.mountain_car import ContinuousMountainCar, MountainCar
+from pulsatrix_jax.envs.pendulum import Pendulum
 
 ENVIRONMENTS: dict[str, type[Environment]] = {
     "cartpole": CartPole,
     "continuous-cartpole": ContinuousCartPole,
+    "acrobot": Acrobot,
+    "mountain-car": MountainCar,
+    "continuous-mountain-car": ContinuousMountainCar,
+    "pendulum": Pendulum,
     "hypergrid": HyperGrid,
 }
 
 # Only the version that we match is accepted: CartPole-v0, for one, has another time limit.
-_GYMNASIUM_IDS = {"CartPole-v1": "cartpole"}
+_GYMNASIUM_IDS = {
+    "CartPole-v1": "cartpole",
+    "Acrobot-v1": "acrobot",
+    "MountainCar-v0": "mountain-car",
+    "MountainCarContinuous-v0": "continuous-mountain-car",
+    "Pendulum-v1": "pendulum",
+}
 
 
 def environment_name(name: str) -> str:
     """Return our name for an environment, given that name or its Gymnasium id, in any case."""
-    aliases = {simplify(alias): ours for alias, ours in _GYMNASIUM_IDS.items()}
-    return match_name("environment", aliases.get(simplify(name), name), ENVIRONMENTS)
+    aliases = {simplify_name(alias): ours for alias, ours in _GYMNASIUM_IDS.items()}
+    return match_name("environment", aliases.get(simplify_name(name), name), ENVIRONMENTS)
 
 
 def make(name: str, **fields: Any) -> Environment:

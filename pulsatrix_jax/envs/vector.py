@@ -86,7 +86,7 @@ class VectorEnv(struct.PyTreeNode):
 
     def valid_actions_mask(self, observations: Array) -> Array | None:
         """Return the allowed actions as `[num_envs, action_dim]`, or None if all are allowed."""
-        return _masks(self, observations) if base.has_mask(self.env) else None
+        return _masks(self, observations) if self.env.has_mask else None
 
     def reset(self, key: Array) -> tuple[VectorState, Array]:
         """Start an episode in every instance. Gives `(state, observations)`."""
@@ -115,7 +115,7 @@ class VectorEnv(struct.PyTreeNode):
     def check_actions(self, state: VectorState, actions: Any) -> tuple[Any, Any]:
         """Return the actions as an array, and which of them are valid."""
         mask = None
-        if base.has_mask(self.env):
+        if self.env.has_mask:
             with checks.evaluate_if_concrete(self, state.observation):
                 mask = self.valid_actions_mask(state.observation)
         return base.check_actions(self.env, actions, mask, (self.num_envs,))

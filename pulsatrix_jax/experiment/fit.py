@@ -110,7 +110,7 @@ def fit(
             bar.update((stop - first) * agent.steps_per_update)
     train_seconds = time.perf_counter() - start
 
-    eval_returns = np.asarray(_evaluate(agent, state, eval_episodes))
+    eval_returns, scores = jax.device_get(_evaluate(agent, state, eval_episodes))
     if not np.isfinite(eval_returns).all():
         raise Diverged(f"evaluation gave NaN or infinite returns: {eval_returns.tolist()}")
     metrics = {name: np.stack([report[name] for report in reports], 1) for name in reports[0]}
@@ -119,6 +119,7 @@ def fit(
         "env": type(agent.env).__name__,
         "seeds": seeds,
         "eval_returns": eval_returns.tolist(),
+        **{name: values.tolist() for name, values in scores.items()},
         "eval_episodes": eval_episodes,
         "total_steps": total_steps,
         "steps_per_second": total_steps / train_seconds,
@@ -167,5 +168,8 @@ def _advance(
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _evaluate(agent: Agent, state: Any, num_episodes: int) -> Array:
-    return jax.vmap(lambda state: evaluate(state.key, agent, state, num_episodes).mean())(state)
+def _evaluate(agent: Agent, state: Any, num_episodes: int) -> tuple[Array, Metrics]:
+    def one_seed(state: Any) -> tuple[Array, Metrics]:
+        return evaluate(state.key, agent, state, num_episodes).mean(), agent.scores(state)
+
+    return jax.vmap(one_seed)(state)

@@ -15,6 +15,7 @@ from jax import Array
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.keys import fast_key
+from pulsatrix_jax.core.trees import widen
 
 
 class Distribution(struct.PyTreeNode, abc.ABC):
@@ -53,7 +54,7 @@ class Categorical(Distribution):
     @property
     def log_probs(self) -> Array:
         """Every action's log-probability."""
-        return jax.nn.log_softmax(self._masked_logits())
+        return jax.nn.log_softmax(_masked(self.logits, self.mask))
 
     @property
     def probs(self) -> Array:
@@ -64,12 +65,12 @@ class Categorical(Distribution):
         return jax.random.gumbel(fast_key(key), jnp.shape(self.logits), jnp.float32)
 
     def sample_from(self, noise: Array) -> Array:
-        logits = self._masked_logits()
+        logits = _masked(self.logits, self.mask)
         # Huge logits would round the noise away.
         return _best(logits - logits.max(-1, keepdims=True) + noise)
 
     def mode(self) -> Array:
-        return _best(self._masked_logits())
+        return _best(_masked(self.logits, self.mask))
 
     def log_prob(self, actions: Any) -> Array:
         return select(self.log_probs, actions)
@@ -79,13 +80,14 @@ class Categorical(Distribution):
         log_probs = self.log_probs
         return -(jnp.exp(log_probs) * jnp.where(log_probs == -jnp.inf, 0, log_probs)).sum(-1)
 
-    def _masked_logits(self) -> Array:
-        logits = jnp.asarray(self.logits)
-        logits = logits.astype(jnp.float64 if logits.dtype == jnp.float64 else jnp.float32)
-        if self.mask is None:
-            return logits
-        mask = checks.check_flags("mask", self.mask, logits.shape, logits.shape[-1:])
-        return jnp.where(jnp.broadcast_to(mask, logits.shape), logits, -jnp.inf)
+
+def _masked(scores: Array, mask: Array | None) -> Array:
+    """Scores in float32 or wider, and -inf for actions that are masked out."""
+    scores = widen(scores)
+    if mask is None:
+        return scores
+    mask = checks.check_flags("mask", mask, scores.shape, scores.shape[-1:])
+    return jnp.where(jnp.broadcast_to(mask, scores.shape), scores, -jnp.inf)
 
 
 def _best(scores: Array) -> Array:
@@ -137,3 +139,73 @@ class Gaussian(Distribution):
         shape = jnp.shape(self.mean)
         log_std = checks.check_shape("log_std", self.log_std, shape, shape[-1:], ())
         return jnp.broadcast_to(log_std, shape)
+
+
+class TanhGaussian(Distribution):
+    """`tanh` of a `Gaussian`: actions in (-1, 1)."""
+
+    mean: Array
+    log_std: Array
+
+    def noise(self, key: Array) -> Array:
+        return self._gaussian.noise(key)
+
+    def sample_from(self, noise: Array) -> Array:
+        return jnp.tanh(self._gaussian.sample_from(noise))
+
+    def mode(self) -> Array:
+        return jnp.tanh(self.mean)
+
+    def sample_with_log_prob(self, key: Array) -> tuple[Array, Array]:
+        """Draw differentiable actions and their log-densities, exact even where tanh saturates."""
+        raw = self._gaussian.sample(key)
+        return jnp.tanh(raw), self._log_prob_of_raw(raw)
+
+    def log_prob(self, actions: Any) -> Array:
+        """An action of exactly 1 or -1 counts as the nearest float inside, to stay finite."""
+        actions = widen(checks.check_shape("actions", actions, jnp.shape(self.mean)))
+        edge = 1 - jnp.finfo(actions.dtype).eps
+        log_prob = self._log_prob_of_raw(jnp.arctanh(actions.clip(-edge, edge)))
+        return jnp.where((abs(actions) > 1).any(-1), -jnp.inf, log_prob)
+
+    def _log_prob_of_raw(self, raw: Array) -> Array:
+        # log(1 - tanh(x)**2), in a form that does not cancel to log(0).
+        log_slope = 2 * (math.log(2) - jnp.logaddexp(raw, -raw))
+        return self._gaussian.log_prob(raw) - log_slope.sum(-1)
+
+    @property
+    def _gaussian(self) -> Gaussian:
+        return Gaussian(self.mean, self.log_std)
+
+
+class EpsilonGreedy(Distribution):
+    """The allowed action of highest value, or with chance `epsilon` any allowed one.
+
+    Tied actions share the greedy chance. As with `Categorical`, NaN values give the action -1.
+    """
+
+    q_values: Array
+    epsilon: Any
+    mask: Array | None = None
+
+    @property
+    def probs(self) -> Array:
+        """Every action's probability."""
+        checks.check_fraction(epsilon=self.epsilon)
+        q_values = _masked(self.q_values, self.mask)
+        best = (q_values == q_values.max(-1, keepdims=True)).astype(q_values.dtype)
+        uniform = Categorical(jnp.zeros_like(q_values), self.mask).probs
+        greedy = best / best.sum(-1, keepdims=True)
+        return (1 - self.epsilon) * greedy + self.epsilon * uniform
+
+    def noise(self, key: Array) -> Array:
+        return Categorical(self.q_values).noise(key)
+
+    def sample_from(self, noise: Array) -> Array:
+        return _best(jnp.log(self.probs) + noise)
+
+    def mode(self) -> Array:
+        return _best(_masked(self.q_values, self.mask))
+
+    def log_prob(self, actions: Any) -> Array:
+        return jnp.log(select(self.probs, actions))

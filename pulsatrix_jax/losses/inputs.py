@@ -1,11 +1,12 @@
-"""The input check that the losses share."""
+"""What the losses share: their input check, and the one-step target."""
 
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.trees import widen
 
 
 def aligned(mask: Any, **per_sample: Any) -> list[Array]:
@@ -14,7 +15,13 @@ def aligned(mask: Any, **per_sample: Any) -> list[Array]:
     Values of shape `[n, 1]` against targets of shape `[n]` would otherwise broadcast silently.
     """
     shape = checks.as_array(*next(iter(per_sample.items()))).shape
-    arrays = [jnp.asarray(checks.check_shape(name, x, shape)) for name, x in per_sample.items()]
-    dtype = jnp.float64 if any(x.dtype == jnp.float64 for x in arrays) else jnp.float32
     real = True if mask is None else checks.check_flags("mask", mask, shape)
-    return [jnp.where(real, x.astype(dtype), 0) for x in arrays]
+    return [
+        jnp.where(real, widen(checks.check_shape(name, x, shape)), 0)
+        for name, x in per_sample.items()
+    ]
+
+
+def bootstrapped(rewards: Array, discounts: Array, next_values: Array) -> Array:
+    """The target `rewards + discounts * next_values`. A discount of 0 keeps NaN out of it."""
+    return lax.stop_gradient(rewards + discounts * jnp.where(discounts == 0, 0, next_values))

@@ -8,6 +8,14 @@ from pulsatrix_jax.core import checks
 from pulsatrix_jax.losses.inputs import aligned
 
 
+def policy_gradient_loss(
+    *, log_probs: ArrayLike, advantages: ArrayLike, mask: ArrayLike | None = None
+) -> Array:
+    """The score-function loss `-log_probs * advantages` (Williams 1992)."""
+    log_prob, gain = aligned(mask, log_probs=log_probs, advantages=advantages)
+    return -log_prob * lax.stop_gradient(gain)
+
+
 def clipped_surrogate_loss(
     *,
     log_probs: ArrayLike,

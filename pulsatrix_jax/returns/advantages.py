@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.trees import widen
 from pulsatrix_jax.returns.recurrence import following, solve
 from pulsatrix_jax.returns.steps import Steps, estimate, importance_ratio, td_error
 
@@ -117,9 +118,9 @@ def _vtrace(
 
 def standardize(advantages: ArrayLike, mask: ArrayLike | None = None) -> Array:
     """Shift and scale to mean 0 and standard deviation 1 over `mask`. Other entries give 0."""
-    advantages = jnp.asarray(checks.as_array("advantages", advantages))
+    advantages = widen(checks.as_array("advantages", advantages))
     real = True if mask is None else checks.check_flags("mask", mask, advantages.shape)
-    count = jnp.maximum(jnp.broadcast_to(real, advantages.shape).sum(dtype=jnp.float32), 1)
-    advantages = jnp.where(real, advantages, 0).astype(jnp.result_type(advantages, count))
+    count = jnp.maximum(jnp.broadcast_to(real, advantages.shape).sum(dtype=advantages.dtype), 1)
+    advantages = jnp.where(real, advantages, 0)
     centred = jnp.where(real, advantages - advantages.sum() / count, 0)
     return centred / jnp.sqrt((centred**2).sum() / count + 1e-16)

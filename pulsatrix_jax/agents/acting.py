@@ -1,0 +1,32 @@
+"""Acting on a distribution, for agents."""
+
+from collections.abc import Callable
+
+import jax
+from jax import Array
+
+from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.envs.base import Environment
+from pulsatrix_jax.envs.rollout import rollout
+from pulsatrix_jax.envs.vector import VectorEnv, VectorState
+from pulsatrix_jax.losses.distributions import Distribution
+
+
+def sample_rollout(
+    key: Array,
+    envs: VectorEnv,
+    state: VectorState,
+    policy: Callable[[Array], Distribution],
+    num_steps: int,
+) -> tuple[VectorState, Transition]:
+    """`rollout` on samples of `policy(observations)`, with their noise drawn outside the loop."""
+
+    def act(noise: Array, observations: Array) -> tuple[Array, None]:
+        return policy(observations).sample_from(noise), None
+
+    return rollout(key, envs, state, act, num_steps, noise=policy(state.observation).noise)[:2]
+
+
+def action_masks(env: Environment, observations: Array) -> Array | None:
+    """The allowed actions at each row of `observations`, or None if all always are."""
+    return jax.vmap(env.valid_actions_mask)(observations) if env.has_mask else None

@@ -1,0 +1,169 @@
+"""A GFlowNet (Bengio et al. 2021): a policy that stops at each cell in proportion to its reward."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+
+import pulsatrix_jax as pj
+from pulsatrix_jax import checks
+from pulsatrix_jax.agents.base import Agent, Metrics
+from pulsatrix_jax.agents.networks import MLP, apply_network, init_network
+from pulsatrix_jax.agents.optimizer import adam_state, adam_step
+
+OBJECTIVES = ("trajectory-balance", "detailed-balance", "subtrajectory-balance")
+MAX_SCORED_CELLS = 2**20
+
+
+class GFlowNetState(struct.PyTreeNode):
+    key: Array
+    params: optax.Params
+    optimizer_state: optax.OptState
+
+
+class GFlowNet(Agent):
+    """A GFlowNet on HyperGrid, with a uniform backward policy. It is a sampler, never greedy."""
+
+    env: pj.HyperGrid
+    learning_rate: float = 3e-3
+    """Adam's step size for the network."""
+    log_z_learning_rate: float = 0.1
+    """Adam's step size for log Z, under trajectory balance."""
+    epsilon: float = 0.05
+    """The chance of a uniformly random move in training."""
+    lambda_: float = 0.9
+    """Under sub-trajectory balance, the factor by which each further step lowers a weight."""
+    max_grad_norm: float = 10.0
+    """Gradients are scaled down to this global norm."""
+    anneal: float = 1.0
+    """The share of the learning rates that is gone, linearly, by the end of the run."""
+    objective: str = struct.field(pytree_node=False, default="trajectory-balance")
+    """One of trajectory-balance, detailed-balance and subtrajectory-balance."""
+    num_envs: int = struct.field(pytree_node=False, default=16, kw_only=True)
+    """Episodes per update."""
+    hidden_sizes: tuple[int, ...] = struct.field(pytree_node=False, default=(64, 64))
+    """The layers of the default network."""
+    network: nn.Module | None = struct.field(pytree_node=False, default=None)
+    """Maps `[n, ndim, side_length]` one-hot cells to `[n, ndim + 2]`: logits, then a log flow."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(
+            self, "objective", checks.match_name("objective", self.objective, OBJECTIVES)
+        )
+
+    @property
+    def steps_per_update(self) -> int:
+        """Every episode is simulated, and counted, at the length of the longest possible one."""
+        return self.num_envs * self.env.longest_episode
+
+    @property
+    def flow_network(self) -> nn.Module:
+        return self.network or MLP(self.env.action_dim + 1, self.hidden_sizes, nn.leaky_relu, 0.01)
+
+    def check(self) -> None:
+        super().check()
+        if not isinstance(self.env, pj.HyperGrid) or self.env.max_steps is not None:
+            raise ValueError("env: GFlowNet needs a HyperGrid with no time limit")
+        checks.check_positive(r0=self.env.r0)  # The losses take the logarithm of every reward.
+        checks.check_fraction(epsilon=self.epsilon, lambda_=self.lambda_, anneal=self.anneal)
+        checks.check_limit(max_grad_norm=self.max_grad_norm)
+        checks.check_non_negative(
+            learning_rate=self.learning_rate, log_z_learning_rate=self.log_z_learning_rate
+        )
+
+    def encode(self, cells: Array) -> Array:
+        rows = cells.reshape(-1, self.env.ndim).astype(jnp.int32)
+        return jax.nn.one_hot(rows, self.env.side_length, dtype=jnp.float32)
+
+    def initial_state(self, key: Array) -> GFlowNetState:
+        key, params_key = pj.fast_split(key)
+        network = init_network(self.flow_network, params_key, self.encode(jnp.zeros(self.env.ndim)))
+        params = {"network": network, "log_z": jnp.float32(0)}
+        return GFlowNetState(key, params, {name: adam_state(part) for name, part in params.items()})
+
+    def forward(self, params: optax.Params, cells: Array) -> tuple[pj.Categorical, Array]:
+        """The forward policy and the log flow at cells with any leading axes."""
+        width = self.env.action_dim + 1
+        outputs = apply_network(self.flow_network, params["network"], width, self.encode(cells))
+        outputs = outputs.reshape(*cells.shape[:-1], width)
+        return pj.Categorical(outputs[..., :-1], self.env.valid_actions_mask(cells)), outputs[
+            ..., -1
+        ]
+
+    def act(
+        self, key: Array, state: GFlowNetState, observations: Array, greedy: bool = True
+    ) -> Array:
+        return self.forward(state.params, observations)[0].sample(key)
+
+    def log_z(self, state: GFlowNetState) -> Array:
+        """The learned log of the total reward."""
+        if self.objective == "trajectory-balance":
+            return state.params["log_z"]
+        return self.forward(state.params, jnp.zeros(self.env.ndim))[1]
+
+    def distribution(self, state: GFlowNetState) -> Array:
+        """The exact chance of stopping at each cell."""
+        return self.env.final_cell_distribution(
+            self.forward(state.params, self.env.cells())[0].probs
+        )
+
+    def scores(self, state: GFlowNetState) -> Metrics:
+        scores = {"log_z": self.log_z(state)}
+        if self.env.side_length**self.env.ndim <= MAX_SCORED_CELLS:
+            gaps = self.distribution(state) - self.env.target_distribution()
+            scores["total_variation"] = abs(gaps).sum() / 2
+        return scores
+
+    def loss(self, params: optax.Params, steps: pj.Transition, mask: Array) -> Array:
+        policy, log_flows = self.forward(params, steps.observation)
+        episodes: dict[str, Any] = {
+            "forward_log_probs": policy.log_prob(steps.action),
+            "backward_log_probs": self.env.backward_log_prob(steps.next_observation, steps.action),
+            "log_rewards": jnp.log(steps.reward.sum(0)),
+            "mask": mask,
+        }
+        if self.objective == "trajectory-balance":
+            return pj.trajectory_balance_loss(log_z=params["log_z"], **episodes).mean()
+        if self.objective == "detailed-balance":
+            return pj.detailed_balance_loss(log_flows=log_flows, **episodes).mean()
+        return pj.subtrajectory_balance_loss(
+            log_flows=log_flows, lambda_=self.lambda_, **episodes
+        ).mean()
+
+    def update(self, state: GFlowNetState, progress: Array) -> tuple[GFlowNetState, Metrics]:
+        def explore(cells: Array) -> pj.Categorical:
+            policy = self.forward(state.params, cells)[0]
+            uniform = policy.replace(logits=jnp.zeros_like(policy.logits))
+            return pj.Categorical(
+                jnp.log((1 - self.epsilon) * policy.probs + self.epsilon * uniform.probs)
+            )
+
+        key, sample_key = pj.fast_split(state.key)
+        steps, mask, _ = pj.sample_episodes(
+            sample_key,
+            self.envs,
+            lambda noise, cells: (explore(cells).sample_from(noise), None),
+            self.env.longest_episode,
+            noise=explore(jnp.zeros((self.num_envs, self.env.ndim))).noise,
+        )
+        loss, grads = jax.value_and_grad(self.loss)(state.params, steps, mask)
+        params, optimizer_state, scale = {}, {}, 1 - self.anneal * progress
+        for name, rate in (("network", self.learning_rate), ("log_z", self.log_z_learning_rate)):
+            params[name], optimizer_state[name] = adam_step(
+                state.params[name],
+                state.optimizer_state[name],
+                grads[name],
+                scale * rate,
+                self.max_grad_norm,
+            )
+        state = GFlowNetState(key, params, optimizer_state)
+        return state, {
+            "episode_return": steps.reward.sum(0).mean(),
+            "loss": loss,
+            "log_z": self.log_z(state),
+        }

@@ -1,0 +1,111 @@
+"""The part of DQN and SAC that is not mathematics: collecting steps into n-step replay."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+
+import pulsatrix_jax as pj
+from pulsatrix_jax import checks
+from pulsatrix_jax.agents.acting import sample_rollout
+from pulsatrix_jax.agents.base import Agent
+
+
+class OffPolicyState(struct.PyTreeNode):
+    key: Array
+    params: optax.Params
+    target_params: optax.Params
+    optimizer_state: optax.OptState
+    buffer: Any
+    normalizer: pj.Normalizer
+    env_state: pj.VectorState
+
+
+class OffPolicyAgent(Agent):
+    """An agent whose update is a short rollout, then gradient steps on replayed transitions."""
+
+    learning_rate: float = 1e-3
+    """Adam's step size."""
+    gamma: float = 0.99
+    """The discount."""
+    max_grad_norm: float = 10.0
+    """Gradients are scaled down to this global norm."""
+    anneal: float = 0.0
+    """The share of the learning rate that is gone, linearly, by the end of the run."""
+    learning_starts: int = 1000
+    """The parameters stay as they are until this many transitions are stored."""
+    num_envs: int = struct.field(pytree_node=False, default=4, kw_only=True)
+    """Environments that are stepped together."""
+    num_steps: int = struct.field(pytree_node=False, default=16)
+    """Steps of each environment per update."""
+    num_gradient_steps: int = struct.field(pytree_node=False, default=32)
+    """Gradient steps per update."""
+    batch_size: int = struct.field(pytree_node=False, default=64)
+    """Transitions per gradient step."""
+    capacity: int = struct.field(pytree_node=False, default=100_000)
+    """Transitions kept for replay; rounded up to a multiple of `num_envs`."""
+    n_step: int = struct.field(pytree_node=False, default=1)
+    """Rewards in each target before it bootstraps."""
+    hidden_sizes: tuple[int, ...] = struct.field(pytree_node=False, default=(64, 64))
+    """The layers of the default networks."""
+    layer_norm: bool = struct.field(pytree_node=False, default=False)
+    """Normalise the hidden layers of the default Q-network."""
+    normalize_observations: bool = struct.field(pytree_node=False, default=False)
+    """Feed the networks observations of running mean 0 and variance 1."""
+    normalize_rewards: bool = struct.field(pytree_node=False, default=False)
+    """Divide rewards by the running spread of the return."""
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.num_envs * self.num_steps
+
+    def check(self) -> None:
+        super().check()
+        checks.check_fraction(gamma=self.gamma, anneal=self.anneal)
+        checks.check_limit(max_grad_norm=self.max_grad_norm)
+        checks.check_non_negative(
+            learning_rate=self.learning_rate, learning_starts=self.learning_starts
+        )
+        checks.check_size("batch_size", self.batch_size, high=self.capacity)
+
+    def start(self, key: Array) -> tuple[pj.VectorState, Any, pj.Normalizer]:
+        """Return fresh environments, an empty buffer and an empty normaliser."""
+        reset_key, buffer_key = pj.fast_split(key)
+        buffer = pj.TrajectoryBuffer.like(
+            self.envs.env.example_transition(),
+            capacity=self.capacity + -self.capacity % self.num_envs,
+            num_envs=self.num_envs,
+            view=pj.NStep(self.n_step, self.gamma),
+            seed=jax.random.bits(pj.fast_key(buffer_key), dtype=jnp.uint32),
+        )
+        normalizer = pj.Normalizer.create(
+            self.envs, self.normalize_observations, self.normalize_rewards
+        )
+        return self.envs.reset(reset_key)[0], buffer, normalizer
+
+    def collect(
+        self, state: OffPolicyState, policy: Callable[[Array], pj.Distribution]
+    ) -> OffPolicyState:
+        """Act on samples of `policy` for `num_steps` steps, and store them."""
+        key, rollout_key = pj.fast_split(state.key)
+        env_state, steps = sample_rollout(
+            rollout_key, self.envs, state.env_state, policy, self.num_steps
+        )
+        normalizer = state.normalizer.update(steps, self.gamma)
+        return state.replace(
+            key=key, buffer=state.buffer.add(steps), normalizer=normalizer, env_state=env_state
+        )
+
+    def is_learning(self, state: OffPolicyState) -> Array:
+        """Whether the buffer holds `learning_starts` transitions, or is full."""
+        return state.buffer.size >= jnp.minimum(self.learning_starts, state.buffer.capacity)
+
+    def current_rate(self, state: OffPolicyState, progress: Array) -> Array:
+        """The learning rate now. It is 0 at first, since a `cond` would copy a vmapped buffer."""
+        return jnp.where(
+            self.is_learning(state), (1 - self.anneal * progress) * self.learning_rate, 0
+        )

@@ -1,0 +1,144 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+
+import pulsatrix_jax as pj
+from pulsatrix_jax import checks
+from pulsatrix_jax.agents.base import Metrics
+from pulsatrix_jax.agents.networks import MLP, apply_network, init_network
+from pulsatrix_jax.agents.off_policy import OffPolicyAgent, OffPolicyState
+from pulsatrix_jax.agents.optimizer import adam_state, adam_step
+
+
+class SAC(OffPolicyAgent):
+    """SAC with two critics, for bounded continuous actions, which it rescales to [-1, 1]."""
+
+    target_rate: float = 0.005
+    """The share of the way that the target critics move after each gradient step."""
+    initial_temperature: float = 1.0
+    """The weight of entropy at first."""
+    target_entropy: float = -1.0
+    """The entropy, per number in an action, that the temperature steers towards."""
+    actor: nn.Module | None = struct.field(pytree_node=False, default=None)
+    """Maps `[n, ...]` observations to `[n, 2 * action_dim]`: the means, then the log stds."""
+    critic: nn.Module | None = struct.field(pytree_node=False, default=None)
+    """Maps `[n, ...]` observations and `[n, action_dim]` actions to `[n]` or `[n, 1]` values."""
+
+    @property
+    def envs(self) -> pj.VectorEnv:
+        return pj.VectorEnv(pj.RescaleAction(self.env), self.num_envs)
+
+    @property
+    def actor_network(self) -> nn.Module:
+        return self.actor or MLP(2 * self.env.action_dim, self.hidden_sizes, nn.relu, 0.01)
+
+    @property
+    def critic_network(self) -> nn.Module:
+        return self.critic or MLP(1, self.hidden_sizes, nn.relu, layer_norm=self.layer_norm)
+
+    def check(self) -> None:
+        super().check()
+        if len(self.env.action_space.shape) != 1:
+            raise ValueError("env: SAC needs a flat vector of continuous actions; use PPO or DQN")
+        self.envs.env.check_parameters()
+        checks.check_fraction(target_rate=self.target_rate)
+        checks.check_positive(initial_temperature=self.initial_temperature)
+        checks.check_finite(target_entropy=self.target_entropy)
+
+    def initial_state(self, key: Array) -> OffPolicyState:
+        key, actor_key, start_key, *critic_keys = pj.fast_split(key, 5)
+        env_state, buffer, normalizer = self.start(start_key)
+        inputs = normalizer.observation(env_state.observation)
+        actions = jnp.zeros((self.num_envs, self.env.action_dim), jnp.float32)
+        critics = [init_network(self.critic_network, k, inputs, actions) for k in critic_keys]
+        params = {
+            "actor": init_network(self.actor_network, actor_key, inputs),
+            "critics": critics,
+            "log_temperature": jnp.log(jnp.float32(self.initial_temperature)),
+        }
+        optimizer_state = {name: adam_state(part) for name, part in params.items()}
+        return OffPolicyState(key, params, critics, optimizer_state, buffer, normalizer, env_state)
+
+    def policy(self, actor: optax.Params, inputs: Array) -> pj.TanhGaussian:
+        outputs = apply_network(self.actor_network, actor, 2 * self.env.action_dim, inputs)
+        mean, log_std = jnp.split(outputs, 2, -1)
+        return pj.TanhGaussian(mean, log_std.clip(-10, 2))
+
+    def q_values(self, critics: optax.Params, inputs: Array, actions: Array) -> Array:
+        return jnp.stack(
+            [apply_network(self.critic_network, c, 1, inputs, actions)[:, 0] for c in critics]
+        )
+
+    def act(
+        self, key: Array, state: OffPolicyState, observations: Array, greedy: bool = True
+    ) -> Array:
+        policy = self.policy(state.params["actor"], state.normalizer.observation(observations))
+        return pj.RescaleAction(self.env).rescale(policy.mode() if greedy else policy.sample(key))
+
+    def loss(
+        self, params: optax.Params, state: OffPolicyState, batch: pj.NStepBatch, key: Array
+    ) -> tuple[Array, Metrics]:
+        """All three losses. Each reads the others' parameters from `state`, with no gradient."""
+        key, next_key = pj.fast_split(key)
+        inputs, next_inputs = map(
+            state.normalizer.observation, (batch.observation, batch.next_observation)
+        )
+        temperature = jnp.exp(state.params["log_temperature"])
+
+        next_policy = self.policy(state.params["actor"], next_inputs)
+        next_actions, next_log_probs = next_policy.sample_with_log_prob(next_key)
+        q_loss = pj.soft_q_loss(
+            q_values=self.q_values(params["critics"], inputs, batch.action),
+            rewards=state.normalizer.reward(batch.reward),
+            discounts=batch.discount,
+            next_q_values=self.q_values(state.target_params, next_inputs, next_actions),
+            next_log_probs=next_log_probs,
+            temperature=temperature,
+        ).mean()
+
+        actions, log_probs = self.policy(params["actor"], inputs).sample_with_log_prob(key)
+        policy_loss = pj.soft_policy_loss(
+            q_values=self.q_values(state.params["critics"], inputs, actions),
+            log_probs=log_probs,
+            temperature=temperature,
+        ).mean()
+        temperature_loss = pj.temperature_loss(
+            log_temperature=params["log_temperature"],
+            log_probs=log_probs,
+            target_entropy=self.target_entropy * self.env.action_dim,
+        ).mean()
+        metrics = {"q_loss": q_loss, "policy_loss": policy_loss, "entropy": -log_probs.mean()}
+        return q_loss + policy_loss + temperature_loss, {**metrics, "temperature": temperature}
+
+    def update(self, state: OffPolicyState, progress: Array) -> tuple[OffPolicyState, Metrics]:
+        actor, normalizer = state.params["actor"], state.normalizer
+        state = self.collect(state, lambda x: self.policy(actor, normalizer.observation(x)))
+        rate = self.current_rate(state, progress)
+
+        def learn(state: OffPolicyState, key: Array) -> tuple[OffPolicyState, Metrics]:
+            buffer, batch = state.buffer.sample(self.batch_size)
+            grads, metrics = jax.grad(self.loss, has_aux=True)(state.params, state, batch, key)
+            # Each part is clipped alone, so that the critics' large gradients do not slow the rest.
+            params, optimizer_state = {}, {}
+            for name, part in state.params.items():
+                params[name], optimizer_state[name] = adam_step(
+                    part, state.optimizer_state[name], grads[name], rate, self.max_grad_norm
+                )
+            target = optax.incremental_update(
+                params["critics"], state.target_params, self.target_rate
+            )
+            return state.replace(
+                params=params, target_params=target, optimizer_state=optimizer_state, buffer=buffer
+            ), metrics
+
+        keys = pj.fast_split(state.key, self.num_gradient_steps + 1)
+        state, metrics = pj.scan(learn, state.replace(key=keys[0]), keys[1:])
+        return state, {
+            "episode_return": state.env_state.mean_return,
+            **jax.tree.map(jnp.mean, metrics),
+        }

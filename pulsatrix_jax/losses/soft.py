@@ -1,0 +1,62 @@
+"""The three losses of soft actor-critic (Haarnoja et al. 2018). Each gives one per sample.
+
+Q-values have a first axis of critics.
+"""
+
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.trees import widen
+from pulsatrix_jax.losses.inputs import aligned, bootstrapped
+
+
+def soft_q_loss(
+    *,
+    q_values: ArrayLike,
+    rewards: ArrayLike,
+    discounts: ArrayLike,
+    next_q_values: ArrayLike,
+    next_log_probs: ArrayLike,
+    temperature: ArrayLike,
+) -> Array:
+    """The critics' loss, summed over them. The next action is a fresh sample of the policy.
+
+    target = rewards + discounts * (min(next_q_values) - temperature * next_log_probs)
+    loss   = sum((q_values - target)**2 / 2)
+    """
+    reward, discount, log_prob = aligned(
+        None, rewards=rewards, discounts=discounts, next_log_probs=next_log_probs
+    )
+    next_q = _per_critic("next_q_values", next_q_values, reward)
+    target = bootstrapped(reward, discount, next_q.min(0) - _scalar(temperature) * log_prob)
+    return ((_per_critic("q_values", q_values, reward) - target[None]) ** 2 / 2).sum(0)
+
+
+def soft_policy_loss(*, q_values: ArrayLike, log_probs: ArrayLike, temperature: ArrayLike) -> Array:
+    """The actor's loss, `temperature * log_probs - min(q_values)`, at a differentiable sample."""
+    (log_prob,) = aligned(None, log_probs=log_probs)
+    return _scalar(temperature) * log_prob - _per_critic("q_values", q_values, log_prob).min(0)
+
+
+def temperature_loss(
+    *, log_temperature: ArrayLike, log_probs: ArrayLike, target_entropy: ArrayLike
+) -> Array:
+    """`-log_temperature * (log_probs + target_entropy)`: it steers entropy to the target."""
+    (log_prob,) = aligned(None, log_probs=log_probs)
+    log_temperature = checks.check_shape("log_temperature", log_temperature, ())
+    return -widen(log_temperature) * lax.stop_gradient(log_prob + target_entropy)
+
+
+def _per_critic(name: str, q_values: ArrayLike, like: Array) -> Array:
+    q = widen(checks.as_array(name, q_values))
+    if q.shape[1:] != like.shape or not q.ndim:
+        raise ValueError(
+            f"{name}: expected a first axis of critics, then {like.shape}, got {q.shape}"
+        )
+    return q
+
+
+def _scalar(temperature: ArrayLike) -> Array:
+    checks.check_non_negative(temperature=temperature)
+    return lax.stop_gradient(checks.check_shape("temperature", temperature, ()))
