@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 from jax import Array
 
+from pulsatrix_jax.core.keys import fast_split
 from pulsatrix_jax.core.transition import Transition
 from pulsatrix_jax.envs.base import Environment
 from pulsatrix_jax.envs.rollout import rollout
@@ -18,13 +19,22 @@ def sample_rollout(
     state: VectorState,
     policy: Callable[[Array], Distribution],
     num_steps: int,
+    hold_noise: bool = False,
 ) -> tuple[VectorState, Transition]:
-    """`rollout` on samples of `policy(observations)`, with their noise drawn outside the loop."""
+    """`rollout` on samples of `policy(observations)`, with their noise drawn outside the loop.
+
+    With `hold_noise`, each environment uses one draw throughout, and so explores in one direction.
+    """
 
     def act(noise: Array, observations: Array) -> tuple[Array, None]:
         return policy(observations).sample_from(noise), None
 
-    return rollout(key, envs, state, act, num_steps, noise=policy(state.observation).noise)[:2]
+    draw = policy(state.observation).noise
+    if not hold_noise:
+        return rollout(key, envs, state, act, num_steps, noise=draw)[:2]
+    key, noise_key = fast_split(key)
+    held = draw(noise_key)
+    return rollout(key, envs, state, lambda _, x: act(held, x), num_steps)[:2]
 
 
 def action_masks(env: Environment, observations: Array) -> Array | None:

@@ -60,6 +60,7 @@ class Agent(struct.PyTreeNode, abc.ABC):
     def check(self) -> None:
         """Raise `ValueError` if the environment is unsuitable or a concrete setting is bad."""
         check_environment(self.env)
+        checks.check_number_fields(self, (), "to sweep a setting, build the agent under jax.vmap")
 
     def scores(self, state: Any) -> Metrics:
         """Measures of a trained agent, besides its return, for a run's summary."""

@@ -29,11 +29,11 @@ class GFlowNet(Agent):
     """A GFlowNet on HyperGrid, with a uniform backward policy. It is a sampler, never greedy."""
 
     env: pj.HyperGrid
-    learning_rate: float = 3e-3
+    learning_rate: float = 5e-3
     """Adam's step size for the network."""
     log_z_learning_rate: float = 0.1
     """Adam's step size for log Z, under trajectory balance."""
-    epsilon: float = 0.05
+    epsilon: float = 0.02
     """The chance of a uniformly random move in training."""
     lambda_: float = 0.9
     """Under sub-trajectory balance, the factor by which each further step lowers a weight."""

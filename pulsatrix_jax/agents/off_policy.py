@@ -50,6 +50,8 @@ class OffPolicyAgent(Agent):
     """Transitions kept for replay; rounded up to a multiple of `num_envs`."""
     n_step: int = struct.field(pytree_node=False, default=1)
     """Rewards in each target before it bootstraps."""
+    hold_noise: bool = struct.field(pytree_node=False, default=False)
+    """Keep the exploration noise fixed for `num_steps` steps, for tasks that need a long push."""
     hidden_sizes: tuple[int, ...] = struct.field(pytree_node=False, default=(64, 64))
     """The layers of the default networks."""
     layer_norm: bool = struct.field(pytree_node=False, default=False)
@@ -93,7 +95,7 @@ class OffPolicyAgent(Agent):
         """Act on samples of `policy` for `num_steps` steps, and store them."""
         key, rollout_key = pj.fast_split(state.key)
         env_state, steps = sample_rollout(
-            rollout_key, self.envs, state.env_state, policy, self.num_steps
+            rollout_key, self.envs, state.env_state, policy, self.num_steps, self.hold_noise
         )
         normalizer = state.normalizer.update(steps, self.gamma)
         return state.replace(

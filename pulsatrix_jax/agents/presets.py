@@ -27,26 +27,107 @@ class Preset(NamedTuple):
     total_steps: int
 
 
-_PPO_CARTPOLE = {
+Settings = dict[str, Any]
+
+# Every preset anneals its learning rate to 0, so that the final policy is a settled one.
+_SCALED: Settings = {"anneal": 1.0, "normalize_observations": True}
+_NORMALIZED = _SCALED | {"normalize_rewards": True}
+
+_PPO = _NORMALIZED | {"learning_rate": 2e-3, "num_envs": 16}
+_PPO_CARTPOLE: Settings = {
     "learning_rate": 1e-3,
-    "gamma": 0.98,
-    "gae_lambda": 0.8,
+    "gae_lambda": 0.9,
     "anneal": 1.0,
+    "num_envs": 16,
     "num_steps": 32,
-    "num_epochs": 20,
-    "num_minibatches": 1,
+    "num_epochs": 10,
+    "num_minibatches": 2,
+    "normalize_rewards": True,
 }
+_DQN = _SCALED | {"learning_rate": 2e-3, "n_step": 3, "layer_norm": True, "num_steps": 32}
+_SAC = _SCALED | {
+    "learning_rate": 2e-3,
+    "batch_size": 128,
+    "num_gradient_steps": 16,
+    "target_rate": 0.02,
+}
+_IMPALA = _NORMALIZED | {"learning_rate": 2e-3}
+_IMPALA_CARTPOLE: Settings = {"anneal": 1.0, "normalize_rewards": True}
 
 # agent -> environment -> (total_steps, the settings that differ from the agent's defaults)
-SETTINGS: dict[str, dict[str, tuple[int, dict[str, Any]]]] = {
+SETTINGS: dict[str, dict[str, tuple[int, Settings]]] = {
     "ppo": {
         "cartpole": (100_000, _PPO_CARTPOLE),
         "continuous-cartpole": (100_000, _PPO_CARTPOLE),
+        "acrobot": (1_000_000, _PPO | {"gae_lambda": 0.94, "num_minibatches": 8}),
+        "mountain-car": (
+            1_000_000,
+            _PPO | {"gae_lambda": 0.98, "num_steps": 32, "entropy_weight": 0.005},
+        ),
+        "continuous-mountain-car": (
+            300_000,
+            _PPO | {"learning_rate": 1e-3, "gamma": 0.999, "gae_lambda": 0.98},
+        ),
+        "pendulum": (
+            500_000,
+            _PPO
+            | {
+                "gamma": 0.95,
+                "num_envs": 32,
+                "num_steps": 64,
+                "num_epochs": 8,
+                "num_minibatches": 8,
+            },
+        ),
         "hypergrid": (
             100_000,
-            {"learning_rate": 1e-3, "entropy_weight": 0.05, "anneal": 1.0, "num_steps": 32},
+            _SCALED | {"learning_rate": 1e-3, "entropy_weight": 0.1, "num_steps": 32},
         ),
     },
+    "dqn": {
+        "cartpole": (50_000, _DQN),
+        "acrobot": (
+            100_000,
+            _DQN
+            | {
+                "num_steps": 16,
+                "batch_size": 128,
+                "exploration_share": 0.1,
+                "huber_delta": 100.0,
+                "capacity": 50_000,
+            },
+        ),
+        "mountain-car": (120_000, _DQN | {"n_step": 5, "epsilon_end": 0.02}),
+        "hypergrid": (
+            30_000,
+            _SCALED | {"learning_rate": 2e-3, "exploration_share": 0.5, "epsilon_end": 0.2},
+        ),
+    },
+    "sac": {
+        "continuous-cartpole": (100_000, _SAC | {"n_step": 3, "num_envs": 8}),
+        "continuous-mountain-car": (500_000, _SAC),
+        "pendulum": (
+            20_000,
+            _SAC
+            | {
+                "learning_rate": 3e-3,
+                "gamma": 0.98,
+                "n_step": 2,
+                "num_steps": 8,
+                "learning_starts": 500,
+            },
+        ),
+    },
+    "impala": {
+        "cartpole": (1_000_000, _IMPALA_CARTPOLE),
+        "continuous-cartpole": (1_000_000, _IMPALA_CARTPOLE | {"entropy_weight": 0.0}),
+        "acrobot": (1_000_000, _IMPALA),
+        "mountain-car": (1_000_000, _IMPALA | {"entropy_weight": 0.0}),
+        "continuous-mountain-car": (1_000_000, _NORMALIZED | {"gamma": 0.999, "num_steps": 64}),
+        "pendulum": (2_000_000, _IMPALA),
+        "hypergrid": (300_000, _SCALED | {"entropy_weight": 0.1}),
+    },
+    "gflownet": {"hypergrid": (1_000_000, {})},
 }
 
 

@@ -272,9 +272,9 @@ def _bootstraps(
     """Return the value that follows each cell, and the cells that count."""
     steps = jnp.arange(buffer.shape[0], dtype=jnp.int32)[:, None]
     mask = buffer.written & (steps < valid_steps.astype(jnp.int32))
-    is_last = steps == jnp.where(mask, steps, -1).max(0)
+    is_last = steps == jnp.where(mask, steps, -1).max(0, keepdims=True)
     # Before a gap the successor is unknown, as it is for a truncation without `final_value`.
     next_values = jnp.where(following(mask), following(buffer.values), buffer.values)
-    next_values = jnp.where(is_last, last_values.astype(buffer.values.dtype), next_values)
+    next_values = jnp.where(is_last, last_values[None].astype(buffer.values.dtype), next_values)
     final_values = jnp.where(buffer.has_final_value, buffer.final_values, buffer.values)
     return jnp.where(buffer.truncated, final_values, next_values), mask

@@ -5,6 +5,7 @@ by `require`, which raises on concrete ones and hands back a mask for traced one
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 import re
@@ -127,6 +128,26 @@ def check_shape(name: str, value: Any, *allowed: Shape) -> Any:
         expected = " or ".join(map(str, dict.fromkeys(allowed)))
         raise ValueError(f"{name}: expected shape {expected}, got {array.shape}")
     return array
+
+
+def check_number_fields(node: Any, batch_shape: Shape, advice: str) -> None:
+    """Check that the fields of a dataclass that are declared as numbers hold one each."""
+    for field in dataclasses.fields(node):
+        value = getattr(node, field.name)
+        if field.type in (int, float, int | None) and field.metadata.get("pytree_node", True):
+            shape = batch_shape if value is None else as_array(field.name, value).shape
+            if shape != batch_shape:
+                raise ValueError(
+                    f"{field.name}: expected shape {batch_shape}, got {shape}; {advice}"
+                )
+
+
+def check_outputs(name: str, outputs: Any, *parts: str) -> tuple[Any, ...]:
+    """Check that a user's function returned a tuple of these parts, and not an array of as many."""
+    if not isinstance(outputs, tuple) or len(outputs) != len(parts):
+        got = f"{len(outputs)} values" if isinstance(outputs, tuple) else "one value"
+        raise ValueError(f"{name}: expected it to return ({', '.join(parts)}), got {got}")
+    return outputs
 
 
 def leading_shape(name: str, value: Any, item_shape: Shape) -> Shape:

@@ -21,9 +21,11 @@ def key_from_seed(seed: Any = 42) -> Array:
     >>> jax.random.key_data(key_from_seed(0)).tolist()
     [1013904223, 1196435762]
     """
+    if isinstance(seed, Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        raise ValueError("seed: expected a whole number, got a key")
     if is_concrete(seed):
         seed = np.uint32(check_size("seed", seed, low=0, high=2**32 - 1))
-    elif seed.shape or jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+    elif seed.shape:
         raise ValueError(f"seed: expected one whole number, got {jax.typeof(seed)}")
     first = _next_lcg_state(jnp.asarray(seed).astype(jnp.uint32))
     return jax.random.wrap_key_data(jnp.stack([first, _next_lcg_state(first)]), impl=_THREEFRY)

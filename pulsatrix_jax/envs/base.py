@@ -156,10 +156,14 @@ class Environment(struct.PyTreeNode, abc.ABC):
         return _step(self, key, state, *check_actions(self, action, mask, ()))
 
 
-def check_environment(env: Environment) -> None:
-    """Check the concrete fields of one environment, or of a batch of them."""
+def check_environment(env: Environment, batch_shape: Shape = ()) -> None:
+    """Check the fields of one environment, or of a batch of them, and of any that it wraps."""
     if not isinstance(env, Environment):
         raise ValueError(f"env: expected an Environment such as CartPole(), got {env!r}")
+    if isinstance(inner := getattr(env, "env", None), Environment):
+        check_environment(inner, batch_shape)
+    advice = "to vary physics, build the environment under jax.vmap and use VectorEnv(batched=True)"
+    checks.check_number_fields(env, batch_shape, advice)
     if env.max_steps is not None:
         checks.check_count(max_steps=env.max_steps)
     env.check_parameters()
@@ -214,8 +218,10 @@ def advance_episode(
     """Step one episode with the output of `check_actions`."""
     # The dynamics never see a bad action, which could put NaN into gradients.
     action = env.action_space.project(jnp.where(valid, action, jnp.zeros_like(action)))
-    physics, reward, terminated = env.dynamics(key, episode.physics, action)
-    name = f"{type(env).__name__}.dynamics"
+    name, outputs = f"{type(env).__name__}.dynamics", env.dynamics(key, episode.physics, action)
+    physics, reward, terminated = checks.check_outputs(
+        name, outputs, "physics", "reward", "terminated"
+    )
     reward = jnp.asarray(checks.check_shape(f"the reward from {name}", reward, ()), jnp.float32)
     terminated = checks.check_flags(f"terminated from {name}", terminated, ())
 

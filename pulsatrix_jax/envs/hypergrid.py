@@ -35,9 +35,7 @@ class HyperGrid(Environment):
     def __post_init__(self) -> None:
         checks.normalize_sizes(self, "ndim", "side_length")
         checks.check_size("side_length", self.side_length, low=2, high=MAX_SIDE_LENGTH)
-        landscape = str(self.landscape).lower()
-        if landscape not in LANDSCAPES:
-            raise ValueError(f"landscape: expected one of {LANDSCAPES}, got {self.landscape!r}")
+        landscape = checks.match_name("landscape", self.landscape, LANDSCAPES)
         object.__setattr__(self, "landscape", landscape)
 
     @property

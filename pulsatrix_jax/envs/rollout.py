@@ -16,7 +16,7 @@ from pulsatrix_jax.envs.vector import VectorEnv, VectorState
 
 # Randomness is drawn ahead of the loop, but only this many numbers of it at a time.
 CHUNK_NUMBERS = 2**20
-ACCELERATOR_UNROLL = 8
+ACCELERATOR_UNROLL = 4  # More runs faster, but compile time grows faster still.
 
 
 def rollout(
@@ -33,11 +33,13 @@ def rollout(
 
     Gives `(state, transitions, extras)`, with leaves `[num_steps, num_envs, ...]`. Every row is a
     real step. With `noise`, the policy gets `noise(key)` in place of its key, drawn outside the
-    loop. `unroll` defaults to 1 on CPU and 8 elsewhere.
+    loop. `unroll` defaults to 1 on CPU and 4 elsewhere.
     """
 
     def forgetful(key: Any, observations: Array, memory: None, starts: Array) -> Any:
-        return *_outputs(policy(key, observations), "actions", "extras"), memory
+        return *checks.check_outputs(
+            "policy", policy(key, observations), "actions", "extras"
+        ), memory
 
     state, _, transitions, extras = recurrent_rollout(
         key, envs, state, forgetful, None, num_steps, noise=noise, unroll=unroll
@@ -75,7 +77,9 @@ def recurrent_rollout(
     def step(carry: PyTree, drawn: PyTree) -> tuple[PyTree, PyTree]:
         (state, memory), (policy_noise, env_noise) = carry, drawn
         outputs = policy(policy_noise, state.observation, memory, state.starts)
-        actions, extras, memory = _outputs(outputs, "actions", "extras", "memory")
+        actions, extras, memory = checks.check_outputs(
+            "policy", outputs, "actions", "extras", "memory"
+        )
         state, transition = envs.advance(env_noise, state, *envs.check_actions(state, actions))
         return (state, memory), (transition, extras)
 
@@ -97,13 +101,3 @@ def _chunk_length(num_steps: int, numbers_per_step: int) -> int:
     small = [n for n in range(1, math.isqrt(num_steps) + 1) if num_steps % n == 0]
     divisors = small + [num_steps // n for n in small]
     return max(n for n in divisors if n == 1 or n * numbers_per_step <= CHUNK_NUMBERS)
-
-
-def _outputs(outputs: Any, *names: str) -> tuple[Any, ...]:
-    # A bare array of two actions would otherwise unpack as a pair.
-    if not isinstance(outputs, tuple) or len(outputs) != len(names):
-        raise ValueError(
-            f"policy: expected it to return ({', '.join(names)}), where extras may be None; "
-            f"got {jax.tree.map(jax.typeof, outputs)}"
-        )
-    return outputs

@@ -163,14 +163,7 @@ class VectorEnv(struct.PyTreeNode):
         ), observations
 
     def _check(self) -> None:
-        base.check_environment(self.env)
-        if self.batched:
-            for path, leaf in jax.tree.leaves_with_path(self.env):
-                if jnp.shape(leaf)[:1] != (self.num_envs,):
-                    raise ValueError(
-                        f"env{jax.tree_util.keystr(path)}: batched=True expects {self.num_envs} "
-                        f"rows, got shape {jnp.shape(leaf)}; build the batch with jax.vmap"
-                    )
+        base.check_environment(self.env, (self.num_envs,) if self.batched else ())
 
 
 @jax.jit

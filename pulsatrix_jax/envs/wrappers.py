@@ -9,7 +9,7 @@ from jax import Array
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.spaces import Box, Space
 from pulsatrix_jax.core.types import PyTree
-from pulsatrix_jax.envs.base import Environment, check_environment
+from pulsatrix_jax.envs.base import Environment
 
 
 class Wrapper(Environment):
@@ -35,7 +35,8 @@ class Wrapper(Environment):
         return self.env.time_limit if self.max_steps is None else self.max_steps
 
     def check_parameters(self) -> None:
-        check_environment(self.env)
+        if not isinstance(self.env, Environment):
+            raise ValueError(f"env: expected an Environment to wrap, got {self.env!r}")
 
     def check_initial_states(self, initial_states: Any) -> None:
         self.env.check_initial_states(initial_states)

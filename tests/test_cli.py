@@ -1,0 +1,77 @@
+import json
+import statistics
+import subprocess
+import sys
+
+import pytest
+
+from pulsatrix_jax.cli import main
+
+TINY = ["--total-steps", "1E2", "--num-envs", "2", "--num-steps", "8", "--hidden-sizes", "8"]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_ppo_solves_cartpole(tmp_path, capsys):
+    assert main(["train", "PPO", "CartPole-v1", "--seeds", "3", "--total-steps", "1e5"]) == 0
+    summary = json.loads((tmp_path / "runs/ppo-cartpole-1/summary.json").read_text())
+    assert statistics.median(summary["eval_returns"]) >= 495
+    assert summary["total_steps"] <= 100_000
+    output = capsys.readouterr()
+    assert "device: cpu" in output.err and "100%" in output.err and "return " in output.err
+    assert "ppo-cartpole-1" in output.out
+
+
+def test_flags_reach_the_run_and_each_run_gets_a_folder(tmp_path, capsys):
+    command = ["train", "ppo", "cartpole", *TINY, "--env.gravity", "3", "--first-seed", "7"]
+    assert main(command) == main(command) == 0
+    settings = json.loads((tmp_path / "runs/ppo-cartpole-2/summary.json").read_text())
+    assert (settings["seeds"], settings["settings"]["env"]["gravity"]) == ([7], 3)
+    assert main([*command, "--out", "runs/ppo-cartpole-1"]) == 2
+    assert main([*command, "--learning-rate", "1e38"]) == 1
+    assert "went NaN" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train a2c cartpole", "unknown agent 'a2c'; choose from ppo, dqn, sac, impala, gflownet"),
+        ("train ppo pong", "unknown environment 'pong'; choose from cartpole"),
+        ("train sac cartpole", "sac does not suit cartpole; choose from ppo, dqn, impala"),
+        ("train ppo", "name the agent and environment first"),
+        ("trian ppo cartpole", "choose from train, list"),
+        ("train ppo cartpole --gamma 2", "gamma: expected a value in [0, 1]"),
+        ("train ppo cartpole --seeds 0", "seeds: expected at least 1"),
+        ("train ppo cartpole --num-envs 0", "num_envs: expected at least 1"),
+        ("train gflownet hypergrid --objective x", "choose from trajectory-balance"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(command, message, tmp_path, capsys):
+    assert main(command.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not list(tmp_path.glob("runs/*"))
+
+
+@pytest.mark.parametrize(
+    "pair",
+    ["ppo acrobot", "dqn cartpole", "sac pendulum", "impala hypergrid", "gflownet hypergrid"],
+)
+def test_presets_are_listed_and_explain_their_flags(pair, capsys):
+    assert main(["list"]) == 0
+    assert pair in " ".join(capsys.readouterr().out.split())
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", *pair.split(), "--help"])
+    assert "--learning-rate" in capsys.readouterr().out
+
+
+def test_importing_loads_nothing_optional():
+    code = "import sys, pulsatrix_jax; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert "pulsatrix_jax.buffers.replay" in loaded.stdout.split()
+    assert not {"matplotlib", "orbax", "tqdm", "tyro", "gymnasium"} & set(loaded.stdout.split())

@@ -1,0 +1,190 @@
+"""The promises that every buffer and environment keeps, whatever it holds or simulates."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pulsatrix_jax as pj
+from pulsatrix_jax.envs.registry import ENVIRONMENTS
+from tests.helpers import assert_close, per_device, random_policy, row, stack
+
+
+def items(key, *leading):
+    x = jax.random.uniform(pj.fast_key(key), leading, jnp.float32)
+    observation = {
+        "vector": jnp.stack([x, -x, x], -1),
+        "image": jnp.broadcast_to((x * 255).astype(jnp.uint8)[..., None, None], (*leading, 3, 2)),
+        "half": jnp.stack([x, x], -1).astype(jnp.bfloat16),
+    }
+    return pj.Transition(observation, (x * 4).astype(jnp.int32), x, observation, x < 0.2, x > 0.9)
+
+
+class Replay:
+    """`init(key)` gives a state, and `step(state, key)` a new state and some outputs."""
+
+    def __init__(self, view=None, prioritized=False, **options):
+        self.view, self.prioritized, self.options = view, prioritized, options
+
+    def init(self, key, capacity=12):
+        example, seed = jax.eval_shape(items, key), jax.random.key_data(key)[1]
+        if self.view is None:
+            buffer = pj.ReplayBuffer.like(example, capacity, seed)
+        else:
+            buffer = pj.TrajectoryBuffer.like(example, capacity, 2, self.view, seed, **self.options)
+        buffer = buffer.add(items(key, 2, 2))
+        return pj.Prioritized.over(buffer) if self.prioritized else buffer
+
+    def step(self, buffer, key):
+        new = items(key, 3, 2)
+        mask = new.reward > 0.3
+        buffer, sample = buffer.add(new, mask[:, 0] if self.view else mask).sample(4)
+        if self.prioritized:
+            reward = (
+                sample.batch.steps.reward[:, 0]
+                if isinstance(self.view, pj.Window)
+                else sample.batch.reward
+            )
+            buffer = buffer.update_priorities(sample.handles, reward)
+        return buffer, sample
+
+
+class Rollouts:
+    def init(self, key, capacity=12):
+        buffer = pj.RolloutBuffer.like(jax.eval_shape(items, key), capacity // 2, 2)
+        return self.write(buffer, key)
+
+    def write(self, buffer, key):
+        x = items(key, 2)
+        flags = (x.terminated, x.truncated)
+        return buffer.add_step(x.action[0], x.observation, x.action, *[x.reward] * 3, *flags)
+
+    def step(self, buffer, key):
+        buffer = self.write(buffer, key).compute_advantages(jnp.ones(2), 0.9, 0.8)
+        return buffer, buffer.normalize_advantages().get_batch()
+
+
+class Single:
+    def __init__(self, build):
+        self.build = build
+
+    def init(self, key):
+        return self.build().reset(key)[0]
+
+    def step(self, state, key):
+        env = self.build()
+        return env.step(key, state, env.action_space.sample(key))
+
+
+class Vector:
+    def __init__(self, build):
+        self.envs = pj.VectorEnv(build(max_steps=2), 3)
+
+    def init(self, key):
+        return self.envs.reset(key)[0]
+
+    def step(self, state, key):
+        return self.envs.step(key, state, random_policy(self.envs)(key, state.observation)[0])
+
+
+def wrapped(max_steps=None):
+    return pj.FrameStack(pj.RescaleAction(pj.Pendulum(max_steps)), 2)
+
+
+REPLAY = {
+    "replay": Replay(),
+    "n-step": Replay(pj.NStep(3, 0.9)),
+    "window": Replay(pj.Window(3)),
+    "frames": Replay(pj.NStep(2, 0.9), frame_stack=3),
+    "prioritized": Replay(prioritized=True),
+    "prioritized-window": Replay(pj.Window(2), prioritized=True),
+}
+SUBJECTS = {
+    **REPLAY,
+    "rollout": Rollouts(),
+    **{name: Single(build) for name, build in ENVIRONMENTS.items()},
+    **{
+        f"vector-{name}": Vector(build)
+        for name, build in {**ENVIRONMENTS, "wrapped": wrapped}.items()
+    },
+}
+every_subject = pytest.mark.parametrize("subject", SUBJECTS.values(), ids=SUBJECTS)
+
+
+def run(subject, keys):
+    return pj.scan(subject.step, subject.init(keys[0]), keys[1:])
+
+
+@every_subject
+def test_eager_jit_vmap_and_shard_map_agree(subject):
+    keys = jax.random.split(jax.random.key(1), (2, 4))
+
+    def eager(keys):
+        state, outputs = subject.init(keys[0]), []
+        for key in keys[1:]:
+            state, output = subject.step(state, key)
+            outputs.append(output)
+        return state, stack(outputs)
+
+    expected = stack([eager(keys[0]), eager(keys[1])])
+    compiled = functools.partial(run, subject)
+    assert_close(jax.jit(jax.vmap(compiled))(keys), expected)
+    assert_close(per_device(compiled)(keys), expected)
+    assert_close(jax.jit(compiled)(keys[0]), row(expected, 0))
+
+
+@every_subject
+def test_one_trace_stable_types_and_donation(subject, x64, key):
+    traces = []
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state, key):
+        traces.append(None)
+        return subject.step(state, key)[0]
+
+    state = subject.init(key)
+    types = jax.tree.map(jax.typeof, state)
+    for index in range(4):
+        old, state = state, step(state, jax.random.fold_in(key, index))
+        assert jax.tree.map(jax.typeof, state) == types
+    assert len(traces) == 1
+    assert any(leaf.is_deleted() for leaf in jax.tree.leaves(old))
+
+
+@every_subject
+def test_lowers_for_accelerators(subject, key):
+    exported = jax.export.export(
+        jax.jit(functools.partial(run, subject)), platforms=["cuda", "tpu"]
+    )
+    assert exported(jax.random.split(key, 3)).platforms == ("cuda", "tpu")
+
+
+@pytest.mark.parametrize("seeds", [None, 2], ids=["alone", "vmapped"])
+@pytest.mark.parametrize("name", [*REPLAY, "rollout"])
+def test_temporary_memory_does_not_grow_with_capacity(name, seeds, key):
+    subject = SUBJECTS[name]
+    # Estimating advantages reads the whole table by definition; writing to it must not.
+    step = (lambda b, k: (subject.write(b, k), None)) if name == "rollout" else subject.step
+
+    def temporary_bytes(capacity):
+        init = functools.partial(subject.init, capacity=capacity)
+        loop, keys = functools.partial(jax.lax.scan, step), jax.random.split(key, 5)
+        if seeds:
+            init, loop, keys = jax.vmap(init), jax.vmap(loop), jax.random.split(key, (seeds, 5))
+        state = jax.eval_shape(init, keys[..., 0])
+        compiled = jax.jit(loop, donate_argnums=0).lower(state, keys).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    # A copy of even one byte per item would be 1,000,000.
+    assert temporary_bytes(1_000_000) < 50_000
+
+
+@pytest.mark.parametrize("capacity", [2**31, 1e12, 0, -2, 2.5])
+@pytest.mark.parametrize("name", [*REPLAY, "rollout"])
+def test_impossible_capacities_are_refused(name, capacity, key):
+    if name == "rollout" and capacity == 2.5:
+        capacity = np.nan
+    with pytest.raises(ValueError, match=r"capacity|num_steps"):
+        SUBJECTS[name].init(key, capacity)
