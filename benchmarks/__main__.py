@@ -8,12 +8,12 @@ import statistics
 import warnings
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import jax
 import tyro
 
 from benchmarks import agents, buffers, envs, returns
+from benchmarks.table import number, print_header, print_line
 from benchmarks.timing import Row, Timing, measure
 
 PACKAGES = ("jax", "flax", "rlax", "flashbax", "gymnax", "rejax")
@@ -47,14 +47,13 @@ def main(only: tuple[str, ...] = (), /, json_path: Path | None = None) -> None:
         **{package: metadata.version(package) for package in PACKAGES},
     }
     print(", ".join(f"{name} {value}" for name, value in setup.items()), end="\n\n")
-    _print_line(COLUMNS)
-    _print_line(["---"] * len(COLUMNS))
+    print_header(*COLUMNS)
     results = []
     for row in (*returns.rows(), *envs.rows(), *buffers.rows(), *agents.rows()):
         label = f"{row.name} {row.size} {row.interface}".lower()
         if all(word.lower() in label for word in only):
             timings = measure(row)
-            _print_line(_cells(row, timings))
+            print_line(*_cells(row, timings))
             raw = {name: dataclasses.asdict(timing) for name, timing in timings.items()}
             results.append({"work": row.name, "size": row.size, "interface": row.interface, **raw})
     if json_path:
@@ -70,29 +69,21 @@ def _cells(row: Row, timings: dict[str, Timing]) -> list[str]:
 
     def pair(attribute: str, scale: float) -> str:
         values = [getattr(timing, attribute) for timing in (ours, peer)]
-        return "" if None in values else " / ".join(_number(value * scale) for value in values)
+        return "" if None in values else " / ".join(number(value * scale) for value in values)
 
     return [
         row.name,
         row.size,
         f"vmap x{row.seeds}" if row.interface == "vmap" else row.interface,
-        _number(ours.median * 1e6),
+        number(ours.median * 1e6),
         name,
-        _number(peer.median * 1e6),
+        number(peer.median * 1e6),
         f"{middle:.2f}",
         f"{low:.2f}-{high:.2f}",
         f"{ours.median / floor.median:.1f}" if floor else "",
         pair("compile_seconds", 1),
         pair("peak_bytes", 1e-6),
     ]
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
-
-
-def _print_line(cells: Any) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

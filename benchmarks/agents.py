@@ -1,4 +1,4 @@
-"""Whole updates beside rejax, on CartPole with the same networks and batch sizes."""
+"""Whole updates beside rejax, with the same networks and batch sizes."""
 
 import functools
 from collections.abc import Iterator
@@ -22,18 +22,34 @@ def _settled(step: Any, state: Any) -> Any:
     return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, after)
 
 
-def _ppo(num_envs: int, num_steps: int) -> dict[str, Work]:
-    sizes = {"num_envs": num_envs, "num_steps": num_steps, "num_epochs": 4, "num_minibatches": 4}
-    agent = pj.agents.PPO(pj.CartPole(), entropy_weight=0.01, **sizes)
-    peer = rejax.PPO.create(env="CartPole-v1", agent_kwargs={"activation": "tanh"}, **sizes)
+def _contest(agent: Any, peer: Any, peer_networks: tuple[str, ...]) -> dict[str, Work]:
     key = jax.random.key(0)
     state, peer_state = agent.init(key), _settled(peer.train_iteration, peer.init_state(key))
-    theirs = _count_parameters((peer_state.actor_ts.params, peer_state.critic_ts.params))
-    assert _count_parameters(state.params) == theirs
+    theirs = [getattr(peer_state, name).params for name in peer_networks]
+    assert _count_parameters(state.params) == _count_parameters(theirs)
     return {
         "ours": Work(lambda state, _: agent.step(state), state),
         "rejax": Work(lambda state, _: (peer.train_iteration(state), None), peer_state),
     }
+
+
+def _ppo(num_envs: int, num_steps: int) -> dict[str, Work]:
+    sizes = {"num_envs": num_envs, "num_steps": num_steps, "num_epochs": 4, "num_minibatches": 4}
+    agent = pj.agents.PPO(pj.CartPole(), entropy_weight=0.01, **sizes)
+    peer = rejax.PPO.create(env="CartPole-v1", agent_kwargs={"activation": "tanh"}, **sizes)
+    return _contest(agent, peer, ("actor_ts", "critic_ts"))
+
+
+def _off_policy(name: str, env: str, peer_networks: tuple[str, ...]) -> dict[str, Work]:
+    """One step of 8 environments, then 4 gradient steps on 128 transitions each."""
+    sizes = {"num_envs": 8, "batch_size": 128}
+    agent = getattr(pj.agents, name)(
+        pj.make(env), num_steps=1, num_gradient_steps=4, capacity=2**17, learning_starts=0, **sizes
+    )
+    peer = getattr(rejax, name).create(
+        env=env, agent_kwargs={"activation": "relu"}, num_epochs=4, fill_buffer=0, **sizes
+    )
+    return _contest(agent, peer, peer_networks)
 
 
 def rows() -> Iterator[Row]:
@@ -41,3 +57,10 @@ def rows() -> Iterator[Row]:
     for interface in ("scan", "vmap", "jit"):
         yield Row("PPO update", "4 envs x 128", interface, functools.partial(_ppo, 4, 128), seeds)
     yield Row("PPO update", "96 envs x 50", "scan", functools.partial(_ppo, 96, 50))
+    for name, env, networks in (
+        ("DQN", "CartPole-v1", ("q_ts",)),
+        ("SAC", "Pendulum-v1", ("actor_ts", "critic_ts", "alpha_ts")),
+    ):
+        for interface in ("scan", "vmap"):
+            build = functools.partial(_off_policy, name, env, networks)
+            yield Row(f"{name} update", "8 envs, 4 x 128", interface, build, seeds=8)

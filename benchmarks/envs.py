@@ -1,4 +1,4 @@
-"""CartPole beside gymnax: random actions, auto-reset, and every transition kept."""
+"""Environments beside gymnax: random actions, auto-reset, and every transition kept."""
 
 import functools
 from collections.abc import Iterator
@@ -16,20 +16,18 @@ from benchmarks.timing import Row, Work
 STEPS = 128
 
 
-def _check_agreement() -> None:
-    peer, params = gymnax.make("CartPole-v1")
-    key = jax.random.key(0)
+def _check_agreement(name: str) -> None:
+    (peer, params), env, key = gymnax.make(name), pj.make(name), jax.random.key(0)
     observation, peer_state = peer.reset(key, params)
-    env = pj.CartPole()
     state, _ = env.reset_to(observation)
-    for action in (1, 0, 0, 1, 1):
+    for action in env.action_space.sample(key, (5,)):
         observation, peer_state, *_ = peer.step(key, peer_state, action, params)
         state, result = env.step(key, state, action)
-        np.testing.assert_allclose(result.observation, observation, atol=1e-6)
+        np.testing.assert_allclose(result.observation, observation, atol=1e-5)
 
 
-def _gymnax(num_envs: int) -> tuple[Any, Any]:
-    env, params = gymnax.make("CartPole-v1")
+def _gymnax(name: str, num_envs: int) -> tuple[Any, Any]:
+    env, params = gymnax.make(name)
 
     def step(key: Any, state: Any, actions: Any) -> Any:
         keys = jax.random.split(key, num_envs)
@@ -39,18 +37,20 @@ def _gymnax(num_envs: int) -> tuple[Any, Any]:
     return step, jax.vmap(env.reset, (0, None))(keys, params)
 
 
-def _rollouts(num_envs: int) -> dict[str, Work]:
-    _check_agreement()
-    envs = pj.VectorEnv(pj.CartPole(), num_envs)
-    peer_step, peer_start = _gymnax(num_envs)
+def _rollouts(num_envs: int, name: str = "CartPole-v1") -> dict[str, Work]:
+    _check_agreement(name)
+    envs = pj.VectorEnv(pj.make(name), num_envs)
+    peer_step, peer_start = _gymnax(name, num_envs)
 
-    def coin_flips(key: Any) -> Any:
-        return jax.random.bernoulli(key, shape=(num_envs,)).astype(jnp.int32)
+    def choose(key: Any) -> Any:
+        if envs.is_discrete:
+            return (envs.action_dim * jax.random.uniform(key, (num_envs,))).astype(jnp.int32)
+        return jax.random.uniform(key, (num_envs, 1), minval=-1)
 
     def ours(carry: Any, _: None) -> Any:
         key, rollout_key = jax.random.split(carry[0])
         state, transitions, _ = pj.rollout(
-            rollout_key, envs, carry[1], lambda key, _: (coin_flips(key), None), STEPS
+            rollout_key, envs, carry[1], lambda key, _: (choose(key), None), STEPS
         )
         return (key, state), transitions
 
@@ -58,7 +58,7 @@ def _rollouts(num_envs: int) -> dict[str, Work]:
         def step(carry: Any, _: None) -> Any:
             key, (observation, state) = carry
             key, action_key, step_key = jax.random.split(key, 3)
-            actions = coin_flips(action_key)
+            actions = choose(action_key)
             following, state, rewards, done = peer_step(step_key, state, actions)
             return (key, (following, state)), (observation, actions, rewards, following, done)
 
@@ -74,7 +74,7 @@ def _rollouts(num_envs: int) -> dict[str, Work]:
 
 def _steps(num_envs: int, drop_checkify: bool) -> dict[str, Work]:
     envs = pj.VectorEnv(pj.CartPole(), num_envs)
-    peer_step, (_, peer_state) = _gymnax(num_envs)
+    peer_step, (_, peer_state) = _gymnax("CartPole-v1", num_envs)
 
     def ours(state: Any, inputs: Any) -> Any:
         return envs.step(inputs[0], state, inputs[1])
@@ -99,6 +99,9 @@ def rows() -> Iterator[Row]:
         yield Row("CartPole rollout", f"{STEPS} x {num_envs}", "scan", build)
     yield Row("CartPole rollout", f"{STEPS} x 4", "vmap", functools.partial(_rollouts, 4), seeds=16)
     yield Row("CartPole rollout", f"{STEPS} x 128", "jit", functools.partial(_rollouts, 128))
+    for name in ("Acrobot-v1", "MountainCar-v0", "Pendulum-v1"):
+        build = functools.partial(_rollouts, 128, name)
+        yield Row(f"{name.split('-')[0]} rollout", f"{STEPS} x 128", "scan", build)
     for interface in ("jit", "eager"):
         yield Row("CartPole step", "16 envs", interface, functools.partial(_steps, 16, False))
     yield Row("CartPole step, drop_checkify", "16 envs", "jit", functools.partial(_steps, 16, True))

@@ -7,6 +7,7 @@ import numpy as np
 import tyro
 
 import pulsatrix_jax as pj
+from benchmarks.table import print_header, print_line
 from pulsatrix_jax.agents.gflownet import OBJECTIVES
 from pulsatrix_jax.agents.presets import SETTINGS
 
@@ -48,7 +49,7 @@ def main(only: tuple[str, ...] = (), /, curves: Path | None = None) -> None:
     def wanted(label: str) -> bool:
         return all(word.lower() in label for word in only)
 
-    _print(
+    print_header(
         "agent",
         "environment",
         "steps",
@@ -56,7 +57,6 @@ def main(only: tuple[str, ...] = (), /, curves: Path | None = None) -> None:
         "goal",
         "seeds at published",
         "every seed",
-        header=True,
     )
     runs = {}
     for agent, env in ((a, e) for a, envs in SETTINGS.items() for e in envs if a != "gflownet"):
@@ -69,7 +69,7 @@ def main(only: tuple[str, ...] = (), /, curves: Path | None = None) -> None:
                 if goal.published is not None:
                     published = f"{(returns >= goal.published).sum()} at {goal.published:g}"
             steps, least = f"{run.steps[-1]:,}", f"{goal.least:g}" if goal else ""
-            _print(
+            print_line(
                 agent,
                 env,
                 steps,
@@ -80,7 +80,7 @@ def main(only: tuple[str, ...] = (), /, curves: Path | None = None) -> None:
             )
 
     print()
-    _print(
+    print_header(
         "grid",
         "objective",
         "episodes",
@@ -88,7 +88,6 @@ def main(only: tuple[str, ...] = (), /, curves: Path | None = None) -> None:
         "goal",
         "worst log Z error",
         "every seed",
-        header=True,
     )
     for env, episodes, goal in GRIDS:
         for objective in (name for name in OBJECTIVES if wanted(f"gflownet {name} goal")):
@@ -104,7 +103,7 @@ def _score_gflownet(env: pj.HyperGrid, objective: str, episodes: int | None, goa
         agent.replace(env=env, objective=objective), steps, SEEDS, progress=False
     ).summary
     distances = summary["total_variation"]
-    _print(
+    print_line(
         f"{env.side_length}^{env.ndim}, r0 {env.r0}",
         objective,
         f"{summary['total_steps'] // env.longest_episode:,}",
@@ -134,12 +133,6 @@ def _draw(runs: dict[str, tuple[Any, Goal]], path: Path) -> None:
 
 def _join(values: Any, style: str) -> str:
     return ", ".join(format(value, style).removesuffix(".0") for value in values)
-
-
-def _print(*cells: str, header: bool = False) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
-    if header:
-        print("| --- " * len(cells) + "|")
 
 
 if __name__ == "__main__":

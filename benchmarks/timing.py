@@ -40,6 +40,7 @@ class Timing:
     seconds: list[float]
     compile_seconds: float | None
     peak_bytes: int | None
+    temporary_bytes: int | None = None
 
     @property
     def median(self) -> float:
@@ -78,6 +79,7 @@ class _Runner:
         if self.in_loop:
             self.call = compiled  # It outlives the next contender's clearing of the caches.
         memory = compiled.memory_analysis()
+        self.timing.temporary_bytes = memory.temp_size_in_bytes
         self.timing.peak_bytes = (
             memory.argument_size_in_bytes
             + memory.output_size_in_bytes

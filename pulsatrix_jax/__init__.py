@@ -16,16 +16,17 @@ from pulsatrix_jax.core.loops import scan, varying
 from pulsatrix_jax.core.spaces import Box, Discrete
 from pulsatrix_jax.core.transition import Transition
 from pulsatrix_jax.envs.acrobot import Acrobot
-from pulsatrix_jax.envs.base import Environment, EnvState, StepResult
+from pulsatrix_jax.envs.base import Environment, EnvState
 from pulsatrix_jax.envs.cartpole import CartPole, ContinuousCartPole
 from pulsatrix_jax.envs.conformance import check_env
-from pulsatrix_jax.envs.episodes import sample_episodes
+from pulsatrix_jax.envs.episode import StepResult
 from pulsatrix_jax.envs.hypergrid import HyperGrid
 from pulsatrix_jax.envs.mountain_car import ContinuousMountainCar, MountainCar
 from pulsatrix_jax.envs.normalization import Normalizer, RunningMoments
 from pulsatrix_jax.envs.pendulum import Pendulum
 from pulsatrix_jax.envs.registry import make
 from pulsatrix_jax.envs.rollout import recurrent_rollout, rollout
+from pulsatrix_jax.envs.sampling import sample_episodes
 from pulsatrix_jax.envs.vector import VectorEnv, VectorState
 from pulsatrix_jax.envs.wrappers import FrameStack, RescaleAction, Wrapper
 from pulsatrix_jax.losses.distributions import (

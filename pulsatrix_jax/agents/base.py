@@ -93,6 +93,7 @@ def _init(agent: Agent, key: Array) -> Any:
 
 
 @jax.jit
+@checks.drop_checkify  # An agent's own actions fail only by NaN, which its metrics show.
 def _step(agent: Agent, state: Any, progress: Array) -> tuple[Any, Metrics]:
     return _as_float32(agent).update(state, progress.astype(jnp.float32))
 

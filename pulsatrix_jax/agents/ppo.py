@@ -89,6 +89,8 @@ class PPO(Agent):
             entropy_weight=self.entropy_weight,
         )
         checks.check_divides("num_minibatches", self.num_minibatches, self.steps_per_update)
+        # One advantage alone standardises to 0, and nothing would be learned.
+        checks.check_size("the minibatch size", self.steps_per_update // self.num_minibatches, 2)
 
     def initial_state(self, key: Array) -> PPOState:
         key, params_key, reset_key = pj.fast_split(key, 3)
@@ -143,12 +145,12 @@ class PPO(Agent):
         batch = Batch(steps.observation, steps.action, log_probs, advantages, returns)
         batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
         scale = 1 - self.anneal * progress
+        clip, rate = scale * self.clip, scale * self.learning_rate
 
         def learn(carry: Any, batch: Batch) -> tuple[Any, Metrics]:
-            grads, metrics = jax.grad(self.loss, has_aux=True)(
-                carry[0], network, batch, scale * self.clip
-            )
-            return adam_step(*carry, grads, scale * self.learning_rate, self.max_grad_norm), metrics
+            params, optimizer_state = carry
+            grads, metrics = jax.grad(self.loss, has_aux=True)(params, network, batch, clip)
+            return adam_step(params, optimizer_state, grads, rate, self.max_grad_norm), metrics
 
         minibatches = pj.minibatches(shuffle_key, batch, self.num_minibatches, self.num_epochs)
         (params, optimizer_state), metrics = pj.scan(

@@ -93,6 +93,8 @@ SETTINGS: dict[str, dict[str, tuple[int, Settings]]] = {
                 "num_steps": 16,
                 "batch_size": 128,
                 "exploration_share": 0.1,
+                "gamma": 0.98,
+                "hidden_sizes": (128, 64),
                 "huber_delta": 100.0,
                 "capacity": 50_000,
             },
@@ -105,7 +107,22 @@ SETTINGS: dict[str, dict[str, tuple[int, Settings]]] = {
     },
     "sac": {
         "continuous-cartpole": (100_000, _SAC | {"n_step": 3, "num_envs": 8}),
-        "continuous-mountain-car": (500_000, _SAC),
+        "continuous-mountain-car": (
+            100_000,
+            _SAC
+            | {
+                "gamma": 0.995,
+                "n_step": 5,
+                "num_envs": 8,
+                "num_steps": 32,
+                "num_gradient_steps": 32,
+                "target_rate": 0.05,
+                "initial_temperature": 0.1,
+                "target_entropy": 0.0,
+                "learning_starts": 10_000,
+                "hold_noise": True,
+            },
+        ),
         "pendulum": (
             20_000,
             _SAC

@@ -26,11 +26,11 @@ def match_carry(step: Callable[[PyTree], PyTree], carry: PyTree) -> PyTree:
         return carry
     leaves, structure = jax.tree.flatten(carry)
     while True:
-        after = jax.make_jaxpr(step)(structure.unflatten(leaves)).out_avals
+        after = jax.make_jaxpr(step)(jax.tree.unflatten(structure, leaves)).out_avals
         wanted = [aval.manual_axis_type.varying for aval in after]  # type: ignore[attr-defined]
         matched = [_vary(leaf, axes) for leaf, axes in zip(leaves, wanted, strict=True)]
         if all(new is old for new, old in zip(matched, leaves, strict=True)):
-            return structure.unflatten(leaves)
+            return jax.tree.unflatten(structure, leaves)
         leaves = matched
 
 

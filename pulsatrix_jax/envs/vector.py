@@ -12,8 +12,15 @@ from pulsatrix_jax.core import checks, trees
 from pulsatrix_jax.core.keys import fast_split
 from pulsatrix_jax.core.spaces import Space
 from pulsatrix_jax.core.transition import Transition
-from pulsatrix_jax.envs import base
-from pulsatrix_jax.envs.base import Environment, Episode
+from pulsatrix_jax.envs.base import Environment, check_environment
+from pulsatrix_jax.envs.episode import (
+    Episode,
+    advance_episode,
+    check_actions,
+    observe_episode,
+    start_episode,
+    start_episode_at,
+)
 
 
 class VectorState(struct.PyTreeNode):
@@ -118,7 +125,7 @@ class VectorEnv(struct.PyTreeNode):
         if self.env.has_mask:
             with checks.evaluate_if_concrete(self, state.observation):
                 mask = self.valid_actions_mask(state.observation)
-        return base.check_actions(self.env, actions, mask, (self.num_envs,))
+        return check_actions(self.env, actions, mask, (self.num_envs,))
 
     def draw_noise(self, key: Array) -> StepNoise:
         """The first half of `step`: its randomness, which does not depend on the state."""
@@ -130,7 +137,7 @@ class VectorEnv(struct.PyTreeNode):
     ) -> tuple[VectorState, Transition]:
         """The second half of `step`, given the outputs of `draw_noise` and `check_actions`."""
         ended, result = self._map(
-            base.advance_episode, noise.dynamics_keys, state.episode, actions, valid
+            advance_episode, noise.dynamics_keys, state.episode, actions, valid
         )
         episode = trees.where(result.done, noise.fresh, ended)
         transition = Transition(
@@ -143,7 +150,7 @@ class VectorEnv(struct.PyTreeNode):
         )
         state = VectorState(
             episode=episode,
-            observation=self._map(base.observe_episode, episode),
+            observation=self._map(observe_episode, episode),
             last_return=jnp.where(result.done, ended.total_reward, state.last_return),
             last_length=jnp.where(result.done, ended.length, state.last_length),
         )
@@ -154,16 +161,16 @@ class VectorEnv(struct.PyTreeNode):
         return jax.vmap(function, in_axes)(self.env, *arguments)
 
     def _start(self, key: Array) -> Episode:
-        return self._map(base.start_episode, fast_split(key, self.num_envs))
+        return self._map(start_episode, fast_split(key, self.num_envs))
 
     def _first_state(self, episode: Episode) -> tuple[VectorState, Array]:
-        observations = self._map(base.observe_episode, episode)
+        observations = self._map(observe_episode, episode)
         return VectorState(
             episode, observations, episode.total_reward, episode.length
         ), observations
 
     def _check(self) -> None:
-        base.check_environment(self.env, (self.num_envs,) if self.batched else ())
+        check_environment(self.env, (self.num_envs,) if self.batched else ())
 
 
 @jax.jit
@@ -178,7 +185,7 @@ def _reset(envs: VectorEnv, key: Array) -> tuple[VectorState, Array]:
 
 @jax.jit
 def _reset_to(envs: VectorEnv, initial_states: Array) -> tuple[VectorState, Array]:
-    return envs._first_state(envs._map(base.start_episode_at, initial_states))
+    return envs._first_state(envs._map(start_episode_at, initial_states))
 
 
 @jax.jit

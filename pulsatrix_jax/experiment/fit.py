@@ -149,7 +149,6 @@ def _init(agent: Agent, seeds: Array) -> Any:
 
 
 @functools.partial(jax.jit, donate_argnums=1)
-@checks.drop_checkify
 def _advance(
     agent: Agent, state: Any, first: Array, stop: Array, num_updates: Array
 ) -> tuple[Any, Metrics, Array]:

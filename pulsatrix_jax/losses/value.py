@@ -21,7 +21,8 @@ def value_loss(
     checks.check_limit(huber_delta=huber_delta)
     estimate, target = aligned(mask, values=values, targets=targets)
     error = estimate - lax.stop_gradient(target)
-    slope = error.clip(-huber_delta, huber_delta)
+    delta = jnp.asarray(huber_delta, error.dtype)
+    slope = error.clip(-delta, delta)
     return slope * (error - slope / 2)
 
 

@@ -48,15 +48,10 @@ def test_one_call_sweeps_seeds_learning_rates_and_gravity():
 
 def test_prioritized_dqn_over_seeds_and_learning_rates_has_no_nan():
     def run(seed, learning_rate):
-        agent = pj.agents.DQN(
-            pj.CartPole(),
-            learning_rate,
-            prioritized=True,
-            n_step=3,
-            capacity=3001,
-            num_gradient_steps=8,
+        agent = pj.agents.preset("dqn", "cartpole").agent.replace(
+            learning_rate=learning_rate, prioritized=True, n_step=3, capacity=30_001
         )
-        state, metrics = pj.train(pj.key_from_seed(seed), agent, 6000)
+        state, metrics = pj.train(pj.key_from_seed(seed), agent, 15_000)
         return (
             state.params,
             metrics["q_loss"],
@@ -147,6 +142,7 @@ class WithBatchNorm(nn.Module):
         ({"learning_rate": np.nan}, 1e4, "learning_rate"),
         ({"learning_rate": np.ones(2)}, 1e4, "learning_rate"),
         ({"num_minibatches": 3}, 1e4, "num_minibatches"),
+        ({"num_minibatches": 1024}, 1e4, "minibatch size"),
         ({"num_envs": 0}, 1e4, "num_envs"),
         ({}, 10, "total_steps"),
         ({"actor": nn.Dense(3)}, 1e4, r"output of Dense: expected shape \(8, 2\)"),

@@ -1,0 +1,125 @@
+"""The steps of one episode, as single and batched environments both take them."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from pulsatrix_jax.core import checks, trees
+from pulsatrix_jax.core.types import PyTree, Shape
+
+if TYPE_CHECKING:
+    from pulsatrix_jax.envs.base import Environment
+
+
+class StepResult(struct.PyTreeNode):
+    """What one action led to. See `Transition` for the two ways in which an episode ends."""
+
+    observation: Array
+    reward: Array
+    terminated: Array
+    truncated: Array
+
+    @property
+    def done(self) -> Array:
+        """Whether the episode ended here, in either way."""
+        return self.terminated | self.truncated
+
+
+class Episode(struct.PyTreeNode):
+    """An episode in progress: the task's own state, and the steps and rewards so far."""
+
+    physics: PyTree
+    length: Array
+    total_reward: Array
+
+
+def check_actions(
+    env: "Environment", actions: Any, mask: Any, batch_shape: Shape
+) -> tuple[Any, Any]:
+    """Return the actions as an array, and which of them are in the space and not masked out."""
+    actions, valid = env.action_space.check_actions(actions, batch_shape)
+    if mask is None:
+        return actions, valid
+    choices = np.arange(env.action_dim, dtype=np.int32).reshape((1,) * len(batch_shape) + (-1,))
+
+    def is_allowed(actions: Any, mask: Any) -> Any:
+        return (mask & (actions.astype(np.int32)[..., None] == choices)).any(-1)
+
+    return actions, valid & checks.require(
+        "action", "one not masked out", is_allowed, actions, mask
+    )
+
+
+def start_episode(env: "Environment", key: Array) -> Episode:
+    """Start one episode."""
+    physics = trees.strongly_typed(env.initial_physics(key))
+    return Episode(physics, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32))
+
+
+def start_episode_at(env: "Environment", initial_state: Array) -> Episode:
+    """Start one episode in a given state, with the dtypes that any other would have."""
+    example = start_episode(env, jax.random.key(0))
+    physics = env.physics_from(initial_state.reshape(env.observation_space.shape))
+    if jax.tree.map(jnp.shape, physics) != jax.tree.map(jnp.shape, example.physics):
+        raise ValueError(
+            f"reset_to: {type(env).__name__} must define physics_from, "
+            "since its physics is not an array of an observation's shape"
+        )
+    return example.replace(physics=trees.cast_like(physics, example.physics))
+
+
+def observe_episode(env: "Environment", episode: Episode) -> Array:
+    """Observe one episode, in the dtype of the observation space."""
+    space = env.observation_space
+    name = f"{type(env).__name__}.observe"
+    observation = checks.check_shape(name, env.observe(episode.physics), space.shape)
+    if jnp.issubdtype(observation.dtype, jnp.floating) > jnp.issubdtype(space.dtype, jnp.floating):
+        raise ValueError(f"{name}: expected {np.dtype(space.dtype)}, got {observation.dtype}")
+    return jnp.asarray(observation, space.dtype)
+
+
+def advance_episode(
+    env: "Environment", key: Array, episode: Episode, action: Array, valid: Array
+) -> tuple[Episode, StepResult]:
+    """Step one episode with the output of `check_actions`."""
+    # The dynamics never see a bad action, which could put NaN into gradients.
+    action = env.action_space.project(jnp.where(valid, action, jnp.zeros_like(action)))
+    name, outputs = f"{type(env).__name__}.dynamics", env.dynamics(key, episode.physics, action)
+    physics, reward, terminated = checks.check_outputs(
+        name, outputs, "physics", "reward", "terminated"
+    )
+    reward = jnp.asarray(checks.check_shape(f"the reward from {name}", reward, ()), jnp.float32)
+    terminated = checks.check_flags(f"terminated from {name}", terminated, ())
+
+    reward = jnp.where(valid, reward, jnp.nan)
+    episode = Episode(
+        physics=trees.where(valid, _like_before(name, physics, episode.physics), episode.physics),
+        length=jnp.minimum(episode.length, checks.MAX_SIZE - 1) + 1,
+        total_reward=episode.total_reward + reward,
+    )
+    truncated = jnp.asarray(False)
+    if env.time_limit is not None:
+        truncated = episode.length >= jnp.asarray(env.time_limit).astype(jnp.int32)
+    return episode, StepResult(
+        observe_episode(env, episode), reward, terminated | ~valid, truncated
+    )
+
+
+def _like_before(name: str, physics: PyTree, before: PyTree) -> PyTree:
+    """Cast new physics to the old dtypes, unless that would round floats or change a shape."""
+
+    def outline(x: Any) -> str:
+        is_float = jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+        return f"{'float' if is_float else 'whole'}{list(jnp.shape(x))}"
+
+    expected, got = jax.tree.map(outline, before), jax.tree.map(outline, physics)
+    if jax.tree.flatten(expected) != jax.tree.flatten(got):
+        raise ValueError(
+            f"{name}: expected physics like that of initial_physics, {expected}, got {got}; "
+            "give both the same structure and shapes, and start floats as 0.0, not 0"
+        )
+    return trees.cast_like(physics, before)
