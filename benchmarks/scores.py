@@ -41,8 +41,8 @@ def main(only: tuple[str, ...] = (), /, curves: Path | None = None) -> None:
     """Print every seed's final score as Markdown tables.
 
     Args:
-        only: Run the rows whose name contains all of these words. "goal" picks those with a goal,
-            and "other" the rest.
+        only: Run the rows whose name contains all of these words. "goal" picks the returns with a
+            goal, and "other" those without.
         curves: Draw the learning curves of the rows with a goal in this PNG file.
     """
 
@@ -90,7 +90,7 @@ def main(only: tuple[str, ...] = (), /, curves: Path | None = None) -> None:
         "every seed",
     )
     for env, episodes, goal in GRIDS:
-        for objective in (name for name in OBJECTIVES if wanted(f"gflownet {name} goal")):
+        for objective in (name for name in OBJECTIVES if wanted(f"gflownet {name}")):
             _score_gflownet(env, objective, episodes, goal)
     if curves and runs:
         _draw(runs, curves)

@@ -2,7 +2,6 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 # A silent broadcast between ranks is the fault that we most often guard against.
 jax.config.update("jax_numpy_rank_promotion", "raise")

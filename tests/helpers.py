@@ -38,7 +38,9 @@ def stack(trees):
 
 def per_device(function):
     """Run `function` on each of two rows, on its own device, under `shard_map`'s default checks."""
-    mesh = jax.make_mesh((2,), ("devices",), axis_types=(AxisType.Auto,))
+    mesh = jax.make_mesh(
+        (2,), ("devices",), axis_types=(AxisType.Auto,), devices=jax.devices("cpu")
+    )
 
     def shard(*arguments):
         return jax.tree.map(lambda x: x[None], function(*row(arguments, 0)))

@@ -15,14 +15,19 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_ppo_solves_cartpole(tmp_path, capsys):
-    assert main(["train", "PPO", "CartPole-v1", "--seeds", "3", "--total-steps", "1e5"]) == 0
+def test_ppo_solves_cartpole(tmp_path):
+    # In a process of its own it has one device, as on a user's machine, where the tests have two.
+    code = "import sys; from pulsatrix_jax.cli import main; sys.exit(main())"
+    arguments = ["train", "PPO", "CartPole-v1", "--seeds", "3", "--total-steps", "1e5"]
+    done = subprocess.run(
+        [sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=True
+    )
     summary = json.loads((tmp_path / "runs/ppo-cartpole-1/summary.json").read_text())
     assert statistics.median(summary["eval_returns"]) >= 495
     assert summary["total_steps"] <= 100_000
-    output = capsys.readouterr()
-    assert "device: cpu" in output.err and "100%" in output.err and "return " in output.err
-    assert "ppo-cartpole-1" in output.out
+    assert f"device: {summary['device']}" in done.stderr
+    assert "100%" in done.stderr and "return " in done.stderr
+    assert "ppo-cartpole-1" in done.stdout
 
 
 def test_flags_reach_the_run_and_each_run_gets_a_folder(tmp_path, capsys):

@@ -32,8 +32,8 @@ class Agent(struct.PyTreeNode, abc.ABC):
                 if field.type is int:
                     checks.normalize_sizes(self, field.name)
                 elif field.type == tuple[int, ...]:
-                    sizes = (checks.check_size(field.name, n) for n in getattr(self, field.name))
-                    object.__setattr__(self, field.name, tuple(sizes))
+                    sizes = checks.check_sizes(field.name, getattr(self, field.name))
+                    object.__setattr__(self, field.name, sizes)
 
     @property
     @abc.abstractmethod
@@ -62,6 +62,11 @@ class Agent(struct.PyTreeNode, abc.ABC):
         check_environment(self.env)
         checks.check_number_fields(self, (), "to sweep a setting, build the agent under jax.vmap")
 
+    def check_observations(self, observations: Any) -> None:
+        """Raise `ValueError` unless `observations` has exactly one batch axis."""
+        rows = checks.as_array("observations", observations).shape[:1]
+        checks.check_shape("observations", observations, (*rows, *self.env.observation_space.shape))
+
     def scores(self, state: Any) -> Metrics:
         """Measures of a trained agent, besides its return, for a run's summary."""
         return {}
@@ -74,6 +79,7 @@ class Agent(struct.PyTreeNode, abc.ABC):
     def step(self, state: Any, progress: Any = 0.0) -> tuple[Any, Metrics]:
         """Collect and learn once. `progress` is the share of the run done, for schedules."""
         self.check()
+        _check_state(state)
         checks.check_fraction(progress=progress)
         return _step(self, state, progress)
 
@@ -98,6 +104,22 @@ def _step(agent: Agent, state: Any, progress: Array) -> tuple[Any, Metrics]:
     return _as_float32(agent).update(state, progress.astype(jnp.float32))
 
 
+def check_agent(agent: Agent) -> None:
+    """`agent.check()`, for an argument that may be something else."""
+    if not isinstance(agent, Agent):
+        raise ValueError(f"agent: expected an Agent such as PPO(env), got {type(agent).__name__}")
+    agent.check()
+
+
+def _check_state(state: Any) -> None:
+    if not hasattr(state, "key"):
+        raise ValueError(f"state: expected an agent's state, got {type(state).__name__}")
+    if state.key.ndim > (state.key.dtype == jnp.uint32):  # A raw key has an axis of its own.
+        raise ValueError(
+            "state: expected one seed's, got a batch; index its leaves or use jax.vmap"
+        )
+
+
 def count_updates(agent: Agent, total_steps: int) -> int:
     """The number of whole updates that fit in `total_steps`."""
     total_steps = checks.check_size("total_steps", total_steps, high=2**62)
@@ -120,7 +142,7 @@ def train(key: Array, agent: Agent, total_steps: int) -> tuple[Any, Metrics]:
     Each metric has one row per update. The function is pure: jit it with `total_steps` static,
     and vmap it over keys or over the agent's leaves.
     """
-    agent.check()
+    check_agent(agent)
     return _train(key, agent, count_updates(agent, total_steps))
 
 
@@ -144,7 +166,8 @@ def evaluate(
     An episode that outlasts `step_limit` counts with its reward so far, so that an environment
     with no time limit cannot run for ever.
     """
-    agent.check()
+    check_agent(agent)
+    _check_state(state)
     envs = VectorEnv(agent.env, checks.check_size("num_episodes", num_episodes))
     return _evaluate(key, agent, state, envs, greedy, checks.check_size("step_limit", step_limit))
 

@@ -27,9 +27,9 @@ class DQN(OffPolicyAgent):
     epsilon_start: float = 1.0
     """The chance of a random action at first."""
     epsilon_end: float = 0.05
-    """The chance of a random action after `exploration_share` of the run."""
-    exploration_share: float = 0.2
-    """The share of the run over which epsilon falls."""
+    """The chance of a random action after `exploration_steps`."""
+    exploration_steps: int = 10_000
+    """The transitions over which epsilon falls."""
     huber_delta: float = 1.0
     """The error past which the loss is linear."""
     alpha: float = 0.6
@@ -50,13 +50,13 @@ class DQN(OffPolicyAgent):
         super().check()
         if not self.env.is_discrete:
             raise ValueError("env: DQN needs discrete actions; use SAC, PPO or IMPALA")
+        checks.check_count(exploration_steps=self.exploration_steps)
         checks.check_limit(huber_delta=self.huber_delta)
         checks.check_non_negative(alpha=self.alpha)
         checks.check_fraction(
             target_rate=self.target_rate,
             epsilon_start=self.epsilon_start,
             epsilon_end=self.epsilon_end,
-            exploration_share=self.exploration_share,
             beta=self.beta,
         )
 
@@ -69,7 +69,7 @@ class DQN(OffPolicyAgent):
             self.q_network, params_key, normalizer.observation(env_state.observation)
         )
         return OffPolicyState(
-            key, params, params, adam_state(params), buffer, normalizer, env_state
+            key, params, params, adam_state(params), buffer, normalizer, env_state, jnp.int32(0)
         )
 
     def q_values(
@@ -85,6 +85,7 @@ class DQN(OffPolicyAgent):
     def act(
         self, key: Array, state: OffPolicyState, observations: Array, greedy: bool = True
     ) -> Array:
+        self.check_observations(observations)
         policy = self.policy(state, observations, self.epsilon_end)
         return policy.mode() if greedy else policy.sample(key)
 
@@ -110,16 +111,17 @@ class DQN(OffPolicyAgent):
         return loss, (errors, {"q_loss": loss, "q_value": q_values.max(-1).mean()})
 
     def update(self, state: OffPolicyState, progress: Array) -> tuple[OffPolicyState, Metrics]:
-        exploring = jnp.where(
-            progress < self.exploration_share, 1 - progress / self.exploration_share, 0
-        )
+        exploring = (
+            1 - state.steps.astype(jnp.float32) / jnp.float32(self.exploration_steps)
+        ).clip(0)
         epsilon = self.epsilon_end + exploring * (self.epsilon_start - self.epsilon_end)
         state = self.collect(state, functools.partial(self.policy, state, epsilon=epsilon))
         rate, beta = self.current_rate(state, progress), self.beta + progress * (1 - self.beta)
 
         def learn(state: OffPolicyState, _: Array) -> tuple[OffPolicyState, Metrics]:
             if self.prioritized:
-                buffer, sample = state.buffer.sample(self.batch_size, beta)
+                buffer = state.buffer.replace(alpha=jnp.float32(self.alpha))
+                buffer, sample = buffer.sample(self.batch_size, beta)
                 batch, weights = sample.batch, sample.weights
             else:
                 (buffer, batch), weights = state.buffer.sample(self.batch_size), 1.0

@@ -13,6 +13,7 @@ import pulsatrix_jax as pj
 from pulsatrix_jax import checks
 from pulsatrix_jax.agents.acting import sample_rollout
 from pulsatrix_jax.agents.base import Agent
+from pulsatrix_jax.core import trees
 
 
 class OffPolicyState(struct.PyTreeNode):
@@ -23,6 +24,8 @@ class OffPolicyState(struct.PyTreeNode):
     buffer: Any
     normalizer: pj.Normalizer
     env_state: pj.VectorState
+    steps: Array
+    """The transitions collected so far. The count stops at 2**31 - 1."""
 
 
 class OffPolicyAgent(Agent):
@@ -37,7 +40,7 @@ class OffPolicyAgent(Agent):
     anneal: float = 0.0
     """The share of the learning rate that is gone, linearly, by the end of the run."""
     learning_starts: int = 1000
-    """The parameters stay as they are until this many transitions are stored."""
+    """The parameters stay as they are until this many transitions are collected."""
     num_envs: int = struct.field(pytree_node=False, default=4, kw_only=True)
     """Environments that are stepped together."""
     num_steps: int = struct.field(pytree_node=False, default=16)
@@ -73,13 +76,14 @@ class OffPolicyAgent(Agent):
             learning_rate=self.learning_rate, learning_starts=self.learning_starts
         )
         checks.check_size("batch_size", self.batch_size, high=self.capacity)
+        checks.check_size("n_step", self.n_step, high=self._whole_capacity // self.num_envs)
 
     def start(self, key: Array) -> tuple[pj.VectorState, Any, pj.Normalizer]:
         """Return fresh environments, an empty buffer and an empty normaliser."""
         reset_key, buffer_key = pj.fast_split(key)
         buffer = pj.TrajectoryBuffer.like(
             self.envs.env.example_transition(),
-            capacity=self.capacity + -self.capacity % self.num_envs,
+            capacity=self._whole_capacity,
             num_envs=self.num_envs,
             view=pj.NStep(self.n_step, self.gamma),
             seed=jax.random.bits(pj.fast_key(buffer_key), dtype=jnp.uint32),
@@ -97,17 +101,32 @@ class OffPolicyAgent(Agent):
         env_state, steps = sample_rollout(
             rollout_key, self.envs, state.env_state, policy, self.num_steps, self.hold_noise
         )
+        count = (
+            jnp.minimum(state.steps, checks.MAX_SIZE - self.steps_per_update)
+            + self.steps_per_update
+        )
+        buffer = self._with_current_settings(state.buffer).add(steps)
         normalizer = state.normalizer.update(steps, self.gamma)
         return state.replace(
-            key=key, buffer=state.buffer.add(steps), normalizer=normalizer, env_state=env_state
+            key=key, buffer=buffer, normalizer=normalizer, env_state=env_state, steps=count
         )
 
-    def is_learning(self, state: OffPolicyState) -> Array:
-        """Whether the buffer holds `learning_starts` transitions, or is full."""
-        return state.buffer.size >= jnp.minimum(self.learning_starts, state.buffer.capacity)
+    def _with_current_settings(self, buffer: Any) -> Any:
+        """The buffer has its own copy of gamma, which a schedule or a sweep may have changed."""
+        if isinstance(buffer, pj.Prioritized):
+            return buffer.replace(buffer=self._with_current_settings(buffer.buffer))
+        if (buffer.view.n, buffer.capacity) != (self.n_step, self._whole_capacity):
+            raise ValueError("state: it was made with another n_step or capacity; call init again")
+        return buffer.replace(view=trees.cast_like(pj.NStep(self.n_step, self.gamma), buffer.view))
+
+    @property
+    def _whole_capacity(self) -> int:
+        return self.capacity + -self.capacity % self.num_envs
 
     def current_rate(self, state: OffPolicyState, progress: Array) -> Array:
         """The learning rate now. It is 0 at first, since a `cond` would copy a vmapped buffer."""
         return jnp.where(
-            self.is_learning(state), (1 - self.anneal * progress) * self.learning_rate, 0
+            state.steps >= self.learning_starts,
+            (1 - self.anneal * progress) * self.learning_rate,
+            0,
         )

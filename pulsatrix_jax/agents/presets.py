@@ -69,14 +69,14 @@ SETTINGS: dict[str, dict[str, tuple[int, Settings]]] = {
             _PPO | {"learning_rate": 1e-3, "gamma": 0.999, "gae_lambda": 0.98},
         ),
         "pendulum": (
-            500_000,
+            300_000,
             _PPO
             | {
-                "gamma": 0.95,
-                "num_envs": 32,
+                "gamma": 0.97,
+                "gae_lambda": 0.8,
+                "entropy_weight": 0.005,
                 "num_steps": 64,
                 "num_epochs": 8,
-                "num_minibatches": 8,
             },
         ),
         "hypergrid": (
@@ -92,17 +92,26 @@ SETTINGS: dict[str, dict[str, tuple[int, Settings]]] = {
             | {
                 "num_steps": 16,
                 "batch_size": 128,
-                "exploration_share": 0.1,
                 "gamma": 0.98,
                 "hidden_sizes": (128, 64),
                 "huber_delta": 100.0,
                 "capacity": 50_000,
             },
         ),
-        "mountain-car": (120_000, _DQN | {"n_step": 5, "epsilon_end": 0.02}),
+        "mountain-car": (
+            120_000,
+            _DQN
+            | {
+                "num_gradient_steps": 48,
+                "batch_size": 128,
+                "epsilon_end": 0.02,
+                "exploration_steps": 24_000,
+                "huber_delta": 100.0,
+            },
+        ),
         "hypergrid": (
             30_000,
-            _SCALED | {"learning_rate": 2e-3, "exploration_share": 0.5, "epsilon_end": 0.2},
+            _SCALED | {"learning_rate": 2e-3, "exploration_steps": 15_000, "epsilon_end": 0.2},
         ),
     },
     "sac": {
@@ -141,7 +150,18 @@ SETTINGS: dict[str, dict[str, tuple[int, Settings]]] = {
         "acrobot": (1_000_000, _IMPALA),
         "mountain-car": (1_000_000, _IMPALA | {"entropy_weight": 0.0}),
         "continuous-mountain-car": (1_000_000, _NORMALIZED | {"gamma": 0.999, "num_steps": 64}),
-        "pendulum": (2_000_000, _IMPALA),
+        "pendulum": (
+            2_000_000,
+            _NORMALIZED
+            | {
+                "gamma": 0.9,
+                "lambda_": 0.8,
+                "entropy_weight": 0.003,
+                "num_envs": 32,
+                "num_steps": 4,
+                "lag": 1,
+            },
+        ),
         "hypergrid": (300_000, _SCALED | {"entropy_weight": 0.1}),
     },
     "gflownet": {"hypergrid": (1_000_000, {})},

@@ -62,7 +62,9 @@ class SAC(OffPolicyAgent):
             "log_temperature": jnp.log(jnp.float32(self.initial_temperature)),
         }
         optimizer_state = {name: adam_state(part) for name, part in params.items()}
-        return OffPolicyState(key, params, critics, optimizer_state, buffer, normalizer, env_state)
+        return OffPolicyState(
+            key, params, critics, optimizer_state, buffer, normalizer, env_state, jnp.int32(0)
+        )
 
     def policy(self, actor: optax.Params, inputs: Array) -> pj.TanhGaussian:
         outputs = apply_network(self.actor_network, actor, 2 * self.env.action_dim, inputs)
@@ -77,6 +79,7 @@ class SAC(OffPolicyAgent):
     def act(
         self, key: Array, state: OffPolicyState, observations: Array, greedy: bool = True
     ) -> Array:
+        self.check_observations(observations)
         policy = self.policy(state.params["actor"], state.normalizer.observation(observations))
         return pj.RescaleAction(self.env).rescale(policy.mode() if greedy else policy.sample(key))
 

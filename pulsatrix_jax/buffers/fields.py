@@ -33,16 +33,21 @@ class Field(NamedTuple):
         array = checks.as_array(self.name, value)
         if array.dtype == self.dtype:
             return array
-        weak = type(value) in (int, float) or getattr(array, "weak_type", False)
+        weak = _is_list_of_numbers([value]) or getattr(array, "weak_type", False)
         if not _fits(array.dtype, weak, self.dtype):
             raise ValueError(
                 f"{self.name}: expected {self.dtype}, got {array.dtype}, which does not fit it; "
                 "cast with .astype if the loss is intended"
             )
-        if jnp.issubdtype(self.dtype, jnp.integer) and checks.is_concrete(array):
-            low, high = jnp.iinfo(self.dtype).min, jnp.iinfo(self.dtype).max
-            in_range = f"values that fit {self.dtype}"
-            checks.require(self.name, in_range, lambda x: (x >= low) & (x <= high), array)
+        if array.dtype != bool and checks.is_concrete(array):
+            is_whole = jnp.issubdtype(self.dtype, jnp.integer)
+            limits = jnp.iinfo(self.dtype) if is_whole else jnp.finfo(self.dtype)
+            low, high = (x if is_whole else np.float64(x) for x in (limits.min, limits.max))
+
+            def fits(x: Any) -> Any:
+                return ~np.isfinite(x) | ((x >= low) & (x <= high))
+
+            checks.require(self.name, f"values that fit {self.dtype}", fits, array)
         # Left to jit, NumPy's 64-bit integers would become int32 on their way to any other dtype.
         return array if isinstance(array, jax.Array) else array.astype(self.dtype)
 
@@ -66,8 +71,10 @@ def _fits(source: Any, weak: bool, target: Any) -> bool:
         return False
     kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     have, want = ([jnp.issubdtype(d, kind) for kind in kinds].index(True) for d in (source, target))
-    if have != want or weak:
-        return have <= want
+    if weak or have != want:
+        return have <= want and (
+            weak or have == 0 or target.itemsize >= min(2 * source.itemsize, 4)
+        )
     # 64 bits narrow to 32, as they do everywhere when x64 is off.
     if source.itemsize == 8 and target.itemsize == 4:
         return True

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from pulsatrix_jax.core import checks
@@ -22,11 +23,13 @@ def minibatches(key: Array, batch: PyTree, num_minibatches: int, num_epochs: int
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _minibatches(key: Array, batch: PyTree, num_minibatches: int, num_epochs: int) -> PyTree:
     leaves = jax.tree.leaves_with_path(batch)
-    if not leaves or not leaves[0][1].shape:
+    rows = next((len(leaf) for _, leaf in leaves if leaf.ndim), 0)
+    if not rows:
         raise ValueError("batch: expected arrays with a leading axis of rows")
-    rows = len(leaves[0][1])
+    # As in a buffer's add, a scalar stands for every row.
+    batch = jax.tree.map(lambda x: x if x.ndim else jnp.broadcast_to(x, (rows,)), batch)
     for path, leaf in leaves:
-        checks.check_shape(f"batch{jax.tree_util.keystr(path)}", leaf, (rows, *leaf.shape[1:]))
+        checks.check_shape(f"batch{jax.tree_util.keystr(path)}", leaf, (rows, *leaf.shape[1:]), ())
     checks.check_divides("num_minibatches", num_minibatches, rows)
     keys = jax.random.split(fast_key(key), num_epochs)
     order = jax.vmap(lambda key: jax.random.permutation(key, rows))(keys)

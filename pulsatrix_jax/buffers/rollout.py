@@ -19,8 +19,8 @@ from pulsatrix_jax.returns.recurrence import following
 
 # The argument of `add` that fills each table.
 _TABLES = {
-    "observation": "observations",
-    "action": "actions",
+    "observation": "stored_observations",
+    "action": "stored_actions",
     "reward": "rewards",
     "value": "values",
     "log_prob": "log_probs",
@@ -33,7 +33,7 @@ _TABLES = {
 
 
 class RolloutBatch(struct.PyTreeNode):
-    """Flat rows for learning, where `row = step * num_envs + env`. `mask` marks the written."""
+    """Flat rows for learning, where `row = step * num_envs + env`. `mask` marks those to use."""
 
     observations: PyTree
     actions: PyTree
@@ -50,8 +50,8 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
     Every field is a table with leading axes `[num_steps, num_envs]`. Set one with `replace`.
     """
 
-    observations: PyTree
-    actions: PyTree
+    stored_observations: PyTree
+    stored_actions: PyTree
     rewards: Array
     values: Array
     log_probs: Array
@@ -62,6 +62,8 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
     written: Array
     advantages: Array
     returns: Array
+    excluded: Array
+    """The written cells that the latest estimate left out, for lying past its `valid_steps`."""
     fields: Fields = struct.field(pytree_node=False)
 
     @classmethod
@@ -82,13 +84,26 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
             | dict.fromkeys(("reward", "value", "log_prob", "final_value"), np.float32(0))
             | dict.fromkeys(("terminated", "truncated", "has_final_value", "written"), False)
         )
-        cells = jax.tree.map(lambda x: jnp.zeros(shape + x.shape, x.dtype), fields.example())
+        cells = jax.tree.map(
+            lambda x: jnp.zeros(shape + x.shape, _stored_dtype(x.dtype)), fields.example()
+        )
         return cls(
             **{_TABLES[name]: table for name, table in cells.items()},
             advantages=jnp.zeros(shape, jnp.float32),
             returns=jnp.zeros(shape, jnp.float32),
+            excluded=jnp.zeros(shape, bool),
             fields=fields,
         )
+
+    @property
+    def observations(self) -> PyTree:
+        """The table of observations."""
+        return self._restore(self.stored_observations, "observation")
+
+    @property
+    def actions(self) -> PyTree:
+        """The table of actions."""
+        return self._restore(self.stored_actions, "action")
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -173,10 +188,10 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
         valid_steps = checks.check_shape("valid_steps", valid_steps, ())
         valid = checks.require_index("valid_steps", valid_steps, self.shape[0] + 1)
         new = self._estimate(gae, valid_steps, last_values, gamma=gamma, gae_lambda=gae_lambda)
-        advantages, returns = trees.where(
-            valid, (new.advantages, new.returns), (self.advantages, self.returns)
+        names = ("advantages", "returns", "excluded")
+        return self.replace(
+            **{n: jnp.where(valid, getattr(new, n), getattr(self, n)) for n in names}
         )
-        return self.replace(advantages=advantages, returns=returns)
 
     def compute_vtrace_advantages(
         self,
@@ -199,8 +214,8 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
         )
 
     def normalize_advantages(self) -> Self:
-        """Give the advantages of the written cells mean 0 and standard deviation 1."""
-        return self.replace(advantages=standardize(self.advantages, self.written))
+        """Give the advantages of the estimated cells mean 0 and standard deviation 1."""
+        return self.replace(advantages=standardize(self.advantages, self.written & ~self.excluded))
 
     def get_batch(self) -> RolloutBatch:
         """Return every cell, written or not."""
@@ -216,9 +231,14 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
             old_values=self.values,
             advantages=self.advantages,
             returns=self.returns,
-            mask=self.written,
+            mask=self.written & ~self.excluded,
         )
         return trees.merge_leading_axes(jax.tree.map(lambda x: x[:valid_steps], tables))
+
+    def _restore(self, table: PyTree, name: str) -> PyTree:
+        return jax.tree.map(
+            lambda x, like: _view(x, like.dtype), table, self.fields.example()[name]
+        )
 
     def _flatten(self, arguments: tuple[Any, ...], final_value: Any) -> list[Any]:
         final = (0.0, False) if final_value is None else (final_value, True)
@@ -239,8 +259,19 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
             **options,
         )
         return self.replace(
-            advantages=advantages.astype(jnp.float32), returns=returns.astype(jnp.float32)
+            advantages=advantages.astype(jnp.float32),
+            returns=returns.astype(jnp.float32),
+            excluded=self.written & ~mask,
         )
+
+
+def _stored_dtype(dtype: Any) -> Any:
+    # On jax 0.10's CPU, a write to a bfloat16 table copies all of it.
+    return jnp.uint16 if dtype == jnp.bfloat16 else dtype
+
+
+def _view(array: Array, dtype: Any) -> Array:
+    return array if array.dtype == dtype else array.view(dtype)
 
 
 def _index(name: str, index: Any, count: int) -> tuple[Any, Any]:
@@ -257,7 +288,7 @@ def _write(buffer: RolloutBuffer, index: tuple[tuple[Array, Array], ...], values
     )
 
     def put(table: Array, value: Array) -> Array:
-        return table.at[place].set(value, mode="drop")
+        return table.at[place].set(_view(value, table.dtype), mode="drop")
 
     tables = {_TABLES[name]: cell for name, cell in cells.items()}
     return buffer.replace(

@@ -109,6 +109,11 @@ def check_size(name: str, value: Any, low: int = 1, high: int = MAX_SIZE) -> int
     return value
 
 
+def check_sizes(name: str, values: Any) -> Shape:
+    """Return one size, or a sequence of them, as a tuple."""
+    return tuple(check_size(name, n) for n in (values if np.iterable(values) else [values]))
+
+
 def normalize_sizes(node: Any, *names: str) -> None:
     """Pass static fields of a frozen dataclass through `check_size`, from `__post_init__`."""
     for name in names:

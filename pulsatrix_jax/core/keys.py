@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from pulsatrix_jax.core.checks import check_size, is_concrete
 from pulsatrix_jax.core.types import Shape
@@ -21,7 +21,7 @@ def key_from_seed(seed: Any = 42) -> Array:
     >>> jax.random.key_data(key_from_seed(0)).tolist()
     [1013904223, 1196435762]
     """
-    if isinstance(seed, Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+    if _is_key(seed):
         raise ValueError("seed: expected a whole number, got a key")
     if is_concrete(seed):
         seed = np.uint32(check_size("seed", seed, low=0, high=2**32 - 1))
@@ -40,7 +40,9 @@ def fast_key(key: Array) -> Array:
 
     On CPU every threefry call is a loop of its own, while Philox fuses with its neighbours.
     """
-    if jax.random.key_impl(key) != _THREEFRY:
+    if not isinstance(key, Array | np.ndarray) or not (key.shape or _is_key(key)):
+        raise ValueError(f"key: expected a JAX key, such as key_from_seed(0), got {key!r:.80}")
+    if jax.random.key_impl(key) != _THREEFRY or _lacks_mulhi():
         return key
     return jax.random.wrap_key_data(jax.random.key_data(key), impl=_PHILOX)
 
@@ -59,5 +61,21 @@ def random_indices(key: Array, count: int, bound: Array) -> Array:
     words = jax.random.bits(fast_key(key), (2, count), jnp.uint32)
     bound = jnp.broadcast_to(bound.astype(jnp.uint32), (count,))
     fraction = words[0] * bound
-    carry = fraction + lax.mulhi(words[1], bound) < fraction
-    return (lax.mulhi(words[0], bound) + carry.astype(jnp.uint32)).astype(jnp.int32)
+    carry = fraction + _high_word(words[1], bound) < fraction
+    return (_high_word(words[0], bound) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def _high_word(a: Array, b: Array) -> Array:
+    """`a * b >> 32` for uint32, from 16-bit halves; see `_lacks_mulhi`."""
+    (a1, a0), (b1, b0) = ((x >> 16, x & 0xFFFF) for x in (a, b))
+    middle = a1 * b0 + (a0 * b0 >> 16)
+    return a1 * b1 + (middle >> 16) + (a0 * b1 + (middle & 0xFFFF) >> 16)
+
+
+def _lacks_mulhi() -> bool:
+    """Older jax cannot compile `lax.mulhi`, and so Philox, into a program for several devices."""
+    return jax.__version_info__ < (0, 12, 2) and jax.device_count() > 1
+
+
+def _is_key(value: Any) -> bool:
+    return isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)

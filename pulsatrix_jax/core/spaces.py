@@ -62,7 +62,7 @@ class Box(struct.PyTreeNode):
     dtype: Any = struct.field(pytree_node=False, default=jnp.float32)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "shape", tuple(checks.check_size("shape", n) for n in self.shape))
+        object.__setattr__(self, "shape", checks.check_sizes("shape", self.shape))
 
     @classmethod
     def of(cls, *bounds: tuple[Any, Any]) -> "Box":

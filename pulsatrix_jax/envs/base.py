@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 
 from pulsatrix_jax.core import checks, trees
-from pulsatrix_jax.core.spaces import Discrete, Space
+from pulsatrix_jax.core.spaces import Box, Discrete, Space
 from pulsatrix_jax.core.transition import Transition
 from pulsatrix_jax.core.types import PyTree, Shape
 from pulsatrix_jax.envs.episode import (
@@ -19,7 +19,7 @@ from pulsatrix_jax.envs.episode import (
     StepResult,
     advance_episode,
     check_actions,
-    observe_episode,
+    observe_physics,
     start_episode,
     start_episode_at,
 )
@@ -154,23 +154,26 @@ def check_environment(env: Environment, batch_shape: Shape = ()) -> None:
     if env.max_steps is not None:
         checks.check_count(max_steps=env.max_steps)
     env.check_parameters()
+    for name in ("observation_space", "action_space"):
+        if isinstance(space := getattr(env, name), Box) and checks.is_concrete(space):
+            checks.require(f"{name}.low", "at most high", np.less_equal, space.low, space.high)
 
 
 @jax.jit
 def _reset(env: Environment, key: Array) -> tuple[EnvState, Array]:
     episode = start_episode(env, key)
-    return EnvState(episode, jnp.asarray(False)), observe_episode(env, episode)
+    return EnvState(episode, jnp.asarray(False)), observe_physics(env, episode.physics)
 
 
 @jax.jit
 def _reset_to(env: Environment, initial_state: Array) -> tuple[EnvState, Array]:
     episode = start_episode_at(env, initial_state)
-    return EnvState(episode, jnp.asarray(False)), observe_episode(env, episode)
+    return EnvState(episode, jnp.asarray(False)), observe_physics(env, episode.physics)
 
 
 @jax.jit
 def _current_mask(env: Environment, episode: Episode) -> Array | None:
-    return env.valid_actions_mask(observe_episode(env, episode))
+    return env.valid_actions_mask(observe_physics(env, episode.physics))
 
 
 @jax.jit
@@ -178,7 +181,7 @@ def _step(
     env: Environment, key: Array, state: EnvState, action: Array, valid: Array
 ) -> tuple[EnvState, StepResult]:
     episode, result = advance_episode(env, key, state.episode, action, valid)
-    observation = observe_episode(env, state.episode)
+    observation = observe_physics(env, state.episode.physics)
     stays = StepResult(observation, jnp.float32(0), jnp.asarray(True), jnp.asarray(False))
     return trees.where(
         state.terminated, (state, stays), (EnvState(episode, result.terminated), result)

@@ -44,6 +44,8 @@ def check_actions(
     actions, valid = env.action_space.check_actions(actions, batch_shape)
     if mask is None:
         return actions, valid
+    if mask.dtype != bool:
+        raise ValueError(f"valid_actions_mask: expected one bool for each action, got {mask.dtype}")
     choices = np.arange(env.action_dim, dtype=np.int32).reshape((1,) * len(batch_shape) + (-1,))
 
     def is_allowed(actions: Any, mask: Any) -> Any:
@@ -72,13 +74,15 @@ def start_episode_at(env: "Environment", initial_state: Array) -> Episode:
     return example.replace(physics=trees.cast_like(physics, example.physics))
 
 
-def observe_episode(env: "Environment", episode: Episode) -> Array:
-    """Observe one episode, in the dtype of the observation space."""
+def observe_physics(env: "Environment", physics: PyTree) -> Array:
+    """Observe one instance, in the dtype of the observation space."""
     space = env.observation_space
     name = f"{type(env).__name__}.observe"
-    observation = checks.check_shape(name, env.observe(episode.physics), space.shape)
-    if jnp.issubdtype(observation.dtype, jnp.floating) > jnp.issubdtype(space.dtype, jnp.floating):
-        raise ValueError(f"{name}: expected {np.dtype(space.dtype)}, got {observation.dtype}")
+    observation = checks.check_shape(name, env.observe(physics), space.shape)
+    got, wanted = observation.dtype, np.dtype(space.dtype)
+    rounds = jnp.issubdtype(got, jnp.floating) and not jnp.issubdtype(wanted, jnp.floating)
+    if rounds or wanted.itemsize < min(got.itemsize, 4):
+        raise ValueError(f"{name}: expected {wanted}, got {got}; cast with .astype if it fits")
     return jnp.asarray(observation, space.dtype)
 
 
@@ -92,6 +96,8 @@ def advance_episode(
     physics, reward, terminated = checks.check_outputs(
         name, outputs, "physics", "reward", "terminated"
     )
+    # Without the barrier, the compiler repeats the dynamics for each use of the new physics.
+    physics = jax.lax.optimization_barrier(physics)
     reward = jnp.asarray(checks.check_shape(f"the reward from {name}", reward, ()), jnp.float32)
     terminated = checks.check_flags(f"terminated from {name}", terminated, ())
 
@@ -105,7 +111,7 @@ def advance_episode(
     if env.time_limit is not None:
         truncated = episode.length >= jnp.asarray(env.time_limit).astype(jnp.int32)
     return episode, StepResult(
-        observe_episode(env, episode), reward, terminated | ~valid, truncated
+        observe_physics(env, episode.physics), reward, terminated | ~valid, truncated
     )
 
 

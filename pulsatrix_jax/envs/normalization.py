@@ -22,7 +22,7 @@ class RunningMoments(struct.PyTreeNode):
     mean: Array
     variance: Array
     count: Array
-    """A float, so that it cannot overflow."""
+    """A float32, which cannot overflow. After 2**24 updates it stalls, and old values fade."""
 
     @classmethod
     def empty(cls, shape: Shape = ()) -> Self:

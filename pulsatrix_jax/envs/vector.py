@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from pulsatrix_jax.core import checks, trees
 from pulsatrix_jax.core.keys import fast_split
@@ -17,7 +17,7 @@ from pulsatrix_jax.envs.episode import (
     Episode,
     advance_episode,
     check_actions,
-    observe_episode,
+    observe_physics,
     start_episode,
     start_episode_at,
 )
@@ -68,12 +68,12 @@ class VectorEnv(struct.PyTreeNode):
 
     @property
     def observation_space(self) -> Space:
-        """The space of one instance's observation."""
+        """The space of one instance's observation. If `batched`, bounds may have a row for each."""
         return self.env.observation_space
 
     @property
     def action_space(self) -> Space:
-        """The space of one instance's action."""
+        """The space of one instance's action. If `batched`, bounds may have a row for each."""
         return self.env.action_space
 
     @property
@@ -139,10 +139,11 @@ class VectorEnv(struct.PyTreeNode):
         ended, result = self._map(
             advance_episode, noise.dynamics_keys, state.episode, actions, valid
         )
+        ended, result = lax.optimization_barrier((ended, result))  # Each has several readers.
         episode = trees.where(result.done, noise.fresh, ended)
         transition = Transition(
             observation=state.observation,
-            action=actions,
+            action=self._as_recorded(actions, valid),
             reward=result.reward,
             next_observation=result.observation,
             terminated=result.terminated,
@@ -150,11 +151,15 @@ class VectorEnv(struct.PyTreeNode):
         )
         state = VectorState(
             episode=episode,
-            observation=self._map(observe_episode, episode),
+            observation=self._map(observe_physics, episode.physics),
             last_return=jnp.where(result.done, ended.total_reward, state.last_return),
             last_length=jnp.where(result.done, ended.length, state.last_length),
         )
         return state, transition
+
+    def _as_recorded(self, actions: Array, valid: Array) -> Array:
+        """The policy's own actions; discrete ones as int32, so that any form fits a buffer."""
+        return jnp.where(valid, actions.astype(jnp.int32), -1) if self.is_discrete else actions
 
     def _map(self, function: Callable[..., Any], *arguments: Any) -> Any:
         in_axes = (0 if self.batched else None, *[0] * len(arguments))
@@ -164,7 +169,7 @@ class VectorEnv(struct.PyTreeNode):
         return self._map(start_episode, fast_split(key, self.num_envs))
 
     def _first_state(self, episode: Episode) -> tuple[VectorState, Array]:
-        observations = self._map(observe_episode, episode)
+        observations = self._map(observe_physics, episode.physics)
         return VectorState(
             episode, observations, episode.total_reward, episode.length
         ), observations

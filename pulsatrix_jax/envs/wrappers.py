@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from pulsatrix_jax.core import checks
+from pulsatrix_jax.core import checks, trees
 from pulsatrix_jax.core.spaces import Box, Space
 from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.envs.base import Environment
+from pulsatrix_jax.envs.episode import observe_physics
 
 
 class Wrapper(Environment):
@@ -37,12 +38,19 @@ class Wrapper(Environment):
     def check_parameters(self) -> None:
         if not isinstance(self.env, Environment):
             raise ValueError(f"env: expected an Environment to wrap, got {self.env!r}")
+        kind = type(self)
+        inherits_mask = kind.valid_actions_mask is Wrapper.valid_actions_mask
+        if self.env.has_mask and inherits_mask and kind.observe is not Wrapper.observe:
+            raise ValueError(
+                f"{kind.__name__}: it changes observations, from which the mask of "
+                f"{type(self.env).__name__} is read; override valid_actions_mask too"
+            )
 
     def check_initial_states(self, initial_states: Any) -> None:
         self.env.check_initial_states(initial_states)
 
     def initial_physics(self, key: Array) -> PyTree:
-        return self.env.initial_physics(key)
+        return trees.strongly_typed(self.env.initial_physics(key))
 
     def physics_from(self, initial_state: Array) -> PyTree:
         return self.env.physics_from(initial_state)
@@ -125,8 +133,8 @@ class FrameStack(Wrapper):
         return self.env.has_mask
 
     def initial_physics(self, key: Array) -> Stacked:
-        inner = self.env.initial_physics(key)
-        frame = self._frame(inner)
+        inner = trees.strongly_typed(self.env.initial_physics(key))
+        frame = observe_physics(self.env, inner)
         padding = frame if self.padding == "reset" else jnp.zeros_like(frame)
         return Stacked(inner, jnp.stack([padding] * (self.num_frames - 1) + [frame]))
 
@@ -135,7 +143,9 @@ class FrameStack(Wrapper):
 
     def dynamics(self, key: Array, physics: Stacked, action: Array) -> tuple[Stacked, Any, Any]:
         inner, reward, terminated = self.env.dynamics(key, physics.inner, action)
-        frames = jnp.concatenate([physics.frames[1:], self._frame(inner)[None]])
+        frames = jnp.concatenate(
+            [physics.frames[1:], observe_physics(self.env, trees.strongly_typed(inner))[None]]
+        )
         return Stacked(inner, frames), reward, terminated
 
     def observe(self, physics: Stacked) -> Array:
@@ -143,6 +153,3 @@ class FrameStack(Wrapper):
 
     def valid_actions_mask(self, observation: Array) -> Array | None:
         return self.env.valid_actions_mask(observation[-1])
-
-    def _frame(self, inner: PyTree) -> Array:
-        return jnp.asarray(self.env.observe(inner), self.env.observation_space.dtype)

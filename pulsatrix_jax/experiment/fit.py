@@ -15,7 +15,14 @@ import numpy as np
 from jax import Array, lax
 from tqdm.auto import tqdm
 
-from pulsatrix_jax.agents.base import Agent, Metrics, count_updates, evaluate, run_update
+from pulsatrix_jax.agents.base import (
+    Agent,
+    Metrics,
+    check_agent,
+    count_updates,
+    evaluate,
+    run_update,
+)
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.keys import key_from_seed
 from pulsatrix_jax.experiment.folder import RunFolder, describe_settings
@@ -69,7 +76,7 @@ def fit(
     Seed `s` trains as `train(key_from_seed(s), agent, total_steps)` does. `out` gets `metrics.csv`,
     `curve.png` and `summary.json`, and must not hold an earlier run. Raises `Diverged` on NaN.
     """
-    agent.check()
+    check_agent(agent)
     seeds = _list_seeds(seeds)
     num_updates = count_updates(agent, total_steps)
     eval_episodes = checks.check_size("eval_episodes", eval_episodes)

@@ -117,10 +117,10 @@ class Gaussian(Distribution):
     log_std: Array
 
     def noise(self, key: Array) -> Array:
-        return jax.random.normal(fast_key(key), jnp.shape(self.mean), jnp.result_type(self.mean))
+        return jax.random.normal(fast_key(key), jnp.shape(self.mean), widen(self.mean).dtype)
 
     def sample_from(self, noise: Array) -> Array:
-        return self.mean + jnp.exp(self._log_std()) * noise
+        return widen(self.mean) + jnp.exp(self._log_std()) * noise
 
     def mode(self) -> Array:
         return self.mean
@@ -128,7 +128,7 @@ class Gaussian(Distribution):
     def log_prob(self, actions: Any) -> Array:
         actions = checks.check_shape("actions", actions, jnp.shape(self.mean))
         log_std = self._log_std()
-        z = (actions - self.mean) * jnp.exp(-log_std)
+        z = (widen(actions) - widen(self.mean)) * jnp.exp(-log_std)
         return -(z**2 / 2 + log_std + math.log(2 * math.pi) / 2).sum(-1)
 
     def entropy(self) -> Array:
@@ -138,7 +138,7 @@ class Gaussian(Distribution):
     def _log_std(self) -> Array:
         shape = jnp.shape(self.mean)
         log_std = checks.check_shape("log_std", self.log_std, shape, shape[-1:], ())
-        return jnp.broadcast_to(log_std, shape)
+        return jnp.broadcast_to(widen(log_std), shape)
 
 
 class TanhGaussian(Distribution):
@@ -181,7 +181,8 @@ class TanhGaussian(Distribution):
 class EpsilonGreedy(Distribution):
     """The allowed action of highest value, or with chance `epsilon` any allowed one.
 
-    Tied actions share the greedy chance. As with `Categorical`, NaN values give the action -1.
+    `epsilon` is a scalar or has the batch's shape. Tied actions share the greedy chance.
+    As with `Categorical`, NaN values give the action -1.
     """
 
     q_values: Array
@@ -193,10 +194,12 @@ class EpsilonGreedy(Distribution):
         """Every action's probability."""
         checks.check_fraction(epsilon=self.epsilon)
         q_values = _masked(self.q_values, self.mask)
+        epsilon = checks.check_shape("epsilon", self.epsilon, (), q_values.shape[:-1])
+        epsilon = jnp.asarray(epsilon, q_values.dtype)[..., None] if epsilon.ndim else self.epsilon
         best = (q_values == q_values.max(-1, keepdims=True)).astype(q_values.dtype)
         uniform = Categorical(jnp.zeros_like(q_values), self.mask).probs
         greedy = best / best.sum(-1, keepdims=True)
-        return (1 - self.epsilon) * greedy + self.epsilon * uniform
+        return (1 - epsilon) * greedy + epsilon * uniform
 
     def noise(self, key: Array) -> Array:
         return Categorical(self.q_values).noise(key)

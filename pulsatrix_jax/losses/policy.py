@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.losses.inputs import aligned
+from pulsatrix_jax.returns.steps import importance_ratio
 
 
 def policy_gradient_loss(
@@ -29,10 +30,10 @@ def clipped_surrogate_loss(
     ratio = exp(log_probs - old_log_probs)
     loss  = -min(ratio * advantages, clip(ratio, 1 - clip, 1 + clip) * advantages)
     """
-    checks.check_limit(clip=clip)
+    checks.check_limit(clip=checks.check_shape("clip", clip, ()))
     new, old, gain = aligned(
         mask, log_probs=log_probs, old_log_probs=old_log_probs, advantages=advantages
     )
     old, gain = lax.stop_gradient((old, gain))
-    ratio = jnp.exp(new - old)
+    ratio = importance_ratio(old, new)
     return -jnp.minimum(ratio * gain, ratio.clip(1 - clip, 1 + clip) * gain)

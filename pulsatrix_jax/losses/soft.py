@@ -45,6 +45,7 @@ def temperature_loss(
     """`-log_temperature * (log_probs + target_entropy)`: it steers entropy to the target."""
     (log_prob,) = aligned(None, log_probs=log_probs)
     log_temperature = checks.check_shape("log_temperature", log_temperature, ())
+    checks.check_shape("target_entropy", target_entropy, (), log_prob.shape)
     return -widen(log_temperature) * lax.stop_gradient(log_prob + target_entropy)
 
 

@@ -18,7 +18,7 @@ def value_loss(
     mask: ArrayLike | None = None,
 ) -> Array:
     """`error**2 / 2` for `error = values - targets`, going on linearly past `huber_delta`."""
-    checks.check_limit(huber_delta=huber_delta)
+    checks.check_limit(huber_delta=checks.check_shape("huber_delta", huber_delta, ()))
     estimate, target = aligned(mask, values=values, targets=targets)
     error = estimate - lax.stop_gradient(target)
     delta = jnp.asarray(huber_delta, error.dtype)

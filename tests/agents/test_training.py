@@ -152,3 +152,36 @@ class WithBatchNorm(nn.Module):
 def test_bad_settings_are_named(settings, total_steps, message, key):
     with pytest.raises(ValueError, match=message):
         pj.train(key, pj.agents.PPO(pj.CartPole(), **settings), total_steps)
+
+
+def test_a_plain_loop_of_steps_explores_less_and_less(key):
+    agent = pj.agents.DQN(pj.Acrobot(), 0.0, epsilon_end=0.0, exploration_steps=16, **REPLAY)
+    state = agent.init(key)
+    for _ in range(3):
+        state, _ = agent.step(state)
+    steps = state.buffer.contents()
+    was_greedy = agent.act(key, state, steps.observation) == steps.action
+    assert was_greedy[16:].all() and not was_greedy[:16].all()
+    assert agent.step(state.replace(steps=jnp.int32(2**31 - 8)))[0].steps == 2**31 - 1
+
+
+def test_settings_changed_after_init_take_effect_or_are_refused(key):
+    agent = AGENTS["dqn"]
+    state = agent.init(key)
+    buffer = agent.replace(gamma=0.5, alpha=0.25).step(state)[0].buffer
+    assert (buffer.buffer.view.gamma, buffer.alpha) == (0.5, 0.25)
+    with pytest.raises(ValueError, match="another n_step"):
+        agent.replace(n_step=2).step(state)
+
+
+def test_misuse_is_explained(key):
+    agent = AGENTS["dqn"]
+    state = agent.init(key)
+    for call, message in [
+        (lambda: pj.evaluate(key, agent, jax.tree.map(lambda x: x[None], state)), "one seed's"),
+        (lambda: agent.act(key, state, jnp.zeros(2)), "observations"),
+        (lambda: pj.train(agent, key, 1000), "expected an Agent"),
+        (lambda: agent.init(0), "key_from_seed"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

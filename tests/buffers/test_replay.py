@@ -142,6 +142,8 @@ def test_bad_items_name_the_field(items, mask, message):
     [
         (np.uint8, 0.5),
         (np.uint8, 256),
+        (np.float16, 70000.0),
+        (jnp.bfloat16, np.int32(257)),
         (np.uint8, -1),
         (np.uint8, np.int32(1)),
         (np.int32, np.int64(2**31)),
@@ -151,6 +153,13 @@ def test_bad_items_name_the_field(items, mask, message):
 def test_lossy_values_are_refused(dtype, item):
     with pytest.raises(ValueError, match="item: expected"):
         pj.ReplayBuffer.like(np.zeros((), dtype), 2).add(item)
+
+
+def test_python_numbers_that_fit_are_accepted():
+    buffer = pj.ReplayBuffer.like((np.zeros(2, np.uint8), jnp.bfloat16(0)), 1).add(
+        ([1, 255], np.inf)
+    )
+    assert [x.tolist() for x in buffer.contents()] == [[[1, 255]], [np.inf]]
 
 
 def test_the_number_of_choices_is_not_action_dim():

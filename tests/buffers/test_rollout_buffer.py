@@ -90,6 +90,13 @@ def test_rows_batches_and_reset():
     assert_close(buffer.reset(), empty)
 
 
+def test_bfloat16_observations_come_back_as_they_were():
+    observation = jnp.bfloat16([1.5, -2])
+    buffer = pj.RolloutBuffer.like(pj.Transition(observation, 0, 0.0, None, False), 1, 1)
+    got = buffer.add(0, 0, observation, 0, 0, 0, 0, False, False).observations
+    assert (got.dtype, got.tolist()) == (jnp.bfloat16, [[[1.5, -2]]])
+
+
 def test_pytrees_and_continuous_actions():
     example = pj.Transition({"image": np.zeros((2, 2), np.uint8)}, np.zeros(3), 0.0, None, False)
     buffer = pj.RolloutBuffer.like(example, 2, 2)
@@ -137,3 +144,18 @@ def test_minibatches_hold_each_row_once_per_epoch(key):
         pj.minibatches(key, batch, 5)
     with pytest.raises(ValueError, match="wide"):
         pj.minibatches(key, batch | {"wide": np.zeros(11)}, 3)
+
+
+def test_rows_past_valid_steps_stay_out_of_normalisation_and_the_mask():
+    buffer = pj.RolloutBuffer.create(4, 1, 1)
+    for step in range(4):
+        buffer = put(buffer, step, reward=10 + step, terminated=True)
+    partial = buffer.compute_advantages_partial(2, [0.0], 1, 1)
+    batch = partial.normalize_advantages().get_batch()
+    assert (batch.advantages.tolist(), batch.mask.tolist()) == ([-1, 1, 0, 0], [1, 1, 0, 0])
+    assert partial.compute_advantages([0.0], 1, 1).get_batch().mask.all()
+
+
+def test_minibatches_spread_a_default_flag(key):
+    steps = pj.Transition(*[np.arange(4)] * 4, np.ones(4, bool))
+    assert pj.minibatches(key, steps, 2).truncated.tolist() == [[False] * 2] * 2

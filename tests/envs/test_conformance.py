@@ -28,6 +28,7 @@ class Walk(pj.Environment):
     "env",
     [
         Walk(),
+        pj.FrameStack(type("FromZero", (Walk,), {"initial_physics": lambda s, k: 0.0})()),
         pj.FrameStack(pj.HyperGrid(), 2, "zero"),
         *(build() for build in ENVIRONMENTS.values()),
     ],
@@ -53,6 +54,12 @@ FAULTS = {
     r"observe: expected shape \(1,\)": {"observe": lambda s, x: x},
     "no action is allowed": {"valid_actions_mask": lambda s, x: jnp.full(2, x[0] < 2)},
     "one bool for each": {"valid_actions_mask": lambda s, x: jnp.ones(2)},
+    "expected uint8, got float": {"observation_space": pj.Box(0, 9, 1, jnp.uint8)},
+    "expected uint8, got int32": {
+        "observation_space": pj.Box(0, 9, 1, jnp.uint8),
+        "observe": lambda s, x: jnp.array([300], jnp.int32),
+    },
+    "at most high": {"observation_space": pj.Box(9.0, 0.0, 1)},
     "Box or Discrete": {"action_space": 2},
     "pytree_node=False": {"__annotations__": {"mode": str}, "mode": "easy"},
     "cannot be hashed": {

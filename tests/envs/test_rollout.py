@@ -76,6 +76,13 @@ def test_noise_is_drawn_from_the_policy_keys(key):
     assert abs(inside[1].action).max() > 1  # The policy's own action, before clipping.
 
 
+def test_discrete_actions_in_any_form_fit_a_buffer(key):
+    envs = pj.VectorEnv(pj.CartPole(), 2)
+    _, steps = envs.step(key, envs.reset(key)[0], [[1.0], [0.0]])
+    buffer = pj.ReplayBuffer.like(envs.env.example_transition(), 2).add(steps)
+    assert buffer.contents().action.tolist() == [1, 0]
+
+
 def test_a_nan_policy_scores_nan(key):
     envs = pj.VectorEnv(pj.CartPole(), 2)
     state, steps, _ = pj.rollout(

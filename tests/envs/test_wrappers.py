@@ -57,3 +57,13 @@ def test_rewards_are_scaled_by_returns_that_restart_with_episodes():
     np.testing.assert_allclose(normalizer.reward(jnp.ones(())), 1 / np.std([2, 3, 4, 3]), rtol=1e-5)
     assert normalizer.observation(jnp.ones(4)).tolist() == [1] * 4
     assert not jax.tree.leaves(pj.Normalizer.create(pj.VectorEnv(pj.CartPole(), 1), False, False))
+
+
+def test_a_wrapper_that_changes_observations_must_redo_the_mask(key):
+    class Scaled(pj.Wrapper):
+        def observe(self, physics):
+            return self.env.observe(physics) / 7
+
+    assert Scaled(pj.CartPole()).reset(key)[1].shape == (4,)
+    with pytest.raises(ValueError, match="override valid_actions_mask too"):
+        Scaled(pj.HyperGrid()).reset(key)

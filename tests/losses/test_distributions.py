@@ -85,3 +85,14 @@ def test_tanh_gaussian_is_stable_at_saturation(key):
     assert actions.tolist() == [1, -1]
     assert_close(gradient, np.array([2.0, -2.0]))
     assert np.isfinite(pj.TanhGaussian(jnp.zeros(2), 0.0).log_prob(actions))
+
+
+def test_each_row_can_have_its_own_epsilon():
+    q_values = jnp.array([[1.0, 0], [1, 0]])
+    assert pj.EpsilonGreedy(q_values, jnp.array([0.0, 1])).probs.tolist() == [[1, 0], [0.5, 0.5]]
+    with pytest.raises(ValueError, match="epsilon"):
+        pj.EpsilonGreedy(q_values, jnp.zeros(3)).log_prob([0, 0])
+
+
+def test_a_half_precision_mean_gets_full_precision_noise(key):
+    assert len(np.unique(pj.Gaussian(jnp.zeros(1000, jnp.bfloat16), 0.0).sample(key))) > 990

@@ -146,3 +146,14 @@ def gflownet_losses(inputs, mask, lambda_):
 
 
 gflownet_gradients = jax.jit(jax.jacrev(gflownet_losses))
+
+
+def test_a_huge_clipped_ratio_has_no_gradient_and_a_clip_is_one_number():
+    def loss(log_prob, clip=0.2):
+        return pj.clipped_surrogate_loss(
+            log_probs=log_prob, old_log_probs=-100.0, advantages=1.0, clip=clip
+        )
+
+    assert jax.grad(loss)(0.0) == 0
+    with pytest.raises(ValueError, match="clip"):
+        loss(0.0, np.ones((3, 1)))
