@@ -14,6 +14,7 @@ from pulsatrix_jax import checks
 from pulsatrix_jax.agents.acting import sample_rollout
 from pulsatrix_jax.agents.base import Agent
 from pulsatrix_jax.core import trees
+from pulsatrix_jax.core.counters import saturating_add
 
 
 class OffPolicyState(struct.PyTreeNode):
@@ -101,10 +102,7 @@ class OffPolicyAgent(Agent):
         env_state, steps = sample_rollout(
             rollout_key, self.envs, state.env_state, policy, self.num_steps, self.hold_noise
         )
-        count = (
-            jnp.minimum(state.steps, checks.MAX_SIZE - self.steps_per_update)
-            + self.steps_per_update
-        )
+        count = saturating_add(state.steps, self.steps_per_update)
         buffer = self._with_current_settings(state.buffer).add(steps)
         normalizer = state.normalizer.update(steps, self.gamma)
         return state.replace(
@@ -125,8 +123,5 @@ class OffPolicyAgent(Agent):
 
     def current_rate(self, state: OffPolicyState, progress: Array) -> Array:
         """The learning rate now. It is 0 at first, since a `cond` would copy a vmapped buffer."""
-        return jnp.where(
-            state.steps >= self.learning_starts,
-            (1 - self.anneal * progress) * self.learning_rate,
-            0,
-        )
+        rate = (1 - self.anneal * progress) * self.learning_rate
+        return jnp.where(state.steps >= self.learning_starts, rate, 0)

@@ -71,10 +71,10 @@ def _fits(source: Any, weak: bool, target: Any) -> bool:
         return False
     kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     have, want = ([jnp.issubdtype(d, kind) for kind in kinds].index(True) for d in (source, target))
-    if weak or have != want:
-        return have <= want and (
-            weak or have == 0 or target.itemsize >= min(2 * source.itemsize, 4)
-        )
+    if weak or have > want or source == np.bool_:
+        return have <= want
+    if have < want:  # int32 may become float32, as in JAX's arithmetic, but nothing narrower.
+        return target.itemsize >= min(2 * source.itemsize, 4)
     # 64 bits narrow to 32, as they do everywhere when x64 is off.
     if source.itemsize == 8 and target.itemsize == 4:
         return True

@@ -14,6 +14,7 @@ from pulsatrix_jax.buffers.fields import Fields
 from pulsatrix_jax.buffers.ring import Cursor
 from pulsatrix_jax.buffers.sum_tree import SumTree
 from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.counters import saturating_add
 from pulsatrix_jax.core.keys import fast_split
 from pulsatrix_jax.core.types import PyTree, Shape
 
@@ -195,6 +196,5 @@ def _update(
     return {
         "tree": buffer.tree.set(slots, buffer._weigh(priorities), accepted),
         "max_priority": jnp.maximum(buffer.max_priority, jnp.where(accepted, priorities, 0).max()),
-        "rejected_updates": jnp.minimum(buffer.rejected_updates, checks.MAX_SIZE - rejected)
-        + rejected,
+        "rejected_updates": saturating_add(buffer.rejected_updates, rejected),
     }

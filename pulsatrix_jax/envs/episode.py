@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array
 
 from pulsatrix_jax.core import checks, trees
+from pulsatrix_jax.core.counters import saturating_add
 from pulsatrix_jax.core.types import PyTree, Shape
 
 if TYPE_CHECKING:
@@ -96,15 +97,16 @@ def advance_episode(
     physics, reward, terminated = checks.check_outputs(
         name, outputs, "physics", "reward", "terminated"
     )
-    # Without the barrier, the compiler repeats the dynamics for each use of the new physics.
-    physics = jax.lax.optimization_barrier(physics)
     reward = jnp.asarray(checks.check_shape(f"the reward from {name}", reward, ()), jnp.float32)
     terminated = checks.check_flags(f"terminated from {name}", terminated, ())
+    physics = _like_before(name, physics, episode.physics)
+    # Without the barrier, the compiler repeats the dynamics for each use of their results.
+    physics, reward, terminated = jax.lax.optimization_barrier((physics, reward, terminated))
 
     reward = jnp.where(valid, reward, jnp.nan)
     episode = Episode(
-        physics=trees.where(valid, _like_before(name, physics, episode.physics), episode.physics),
-        length=jnp.minimum(episode.length, checks.MAX_SIZE - 1) + 1,
+        physics=trees.where(valid, physics, episode.physics),
+        length=saturating_add(episode.length, 1),
         total_reward=episode.total_reward + reward,
     )
     truncated = jnp.asarray(False)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 
 from pulsatrix_jax.core import checks, trees
 from pulsatrix_jax.core.keys import fast_split
@@ -139,7 +139,6 @@ class VectorEnv(struct.PyTreeNode):
         ended, result = self._map(
             advance_episode, noise.dynamics_keys, state.episode, actions, valid
         )
-        ended, result = lax.optimization_barrier((ended, result))  # Each has several readers.
         episode = trees.where(result.done, noise.fresh, ended)
         transition = Transition(
             observation=state.observation,
