@@ -39,9 +39,10 @@ def scan(
     carry: PyTree,
     inputs: PyTree,
     *,
+    length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
 ) -> tuple[PyTree, PyTree]:
     """`lax.scan`, with the carry matched to its body."""
     carry = match_carry(lambda c: body(c, jax.tree.map(lambda x: x[0], inputs))[0], carry)
-    return lax.scan(body, carry, inputs, reverse=reverse, unroll=unroll)
+    return lax.scan(body, carry, inputs, length, reverse=reverse, unroll=unroll)

@@ -41,13 +41,13 @@ def solve(delta: Array, decay: Array, continues: Array) -> Array:
 def solve_plain(delta: Array, decay: Array, continues: Array) -> Array:
     """One step at a time, overwriting `delta`: the least work, which is what counts on a CPU."""
 
-    def step(carry: tuple[Array, Array], t: Array) -> tuple[tuple[Array, Array], None]:
-        later, table = carry
+    def step(carry: tuple[Array, Array, Array], _: None) -> tuple[Any, None]:
+        t, later, table = carry
         x = _Link(table[t], decay[t] if decay.ndim else decay, continues[t]).apply(later)
-        return (x, lax.dynamic_update_index_in_dim(table, x, t, 0)), None
+        return (t - 1, x, lax.dynamic_update_index_in_dim(table, x, t, 0)), None
 
-    times = jnp.arange(len(delta), dtype=jnp.uint32)
-    return scan(step, (jnp.zeros_like(delta[0]), delta), times, reverse=True)[0][1]
+    start = jnp.uint32(len(delta) - 1), jnp.zeros_like(delta[0]), delta
+    return scan(step, start, None, length=len(delta))[0][2]
 
 
 @solve_plain.defjvp

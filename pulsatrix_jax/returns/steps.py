@@ -77,14 +77,17 @@ def _run(
     if stop_gradient:
         inputs = lax.stop_gradient(inputs)
 
-    real = jnp.ones(inputs["rewards"].shape, bool) if mask is None else mask
-    if mask is not None:
+    continues = jnp.broadcast_to(~(terminated | truncated), inputs["rewards"].shape)
+    if mask is None:
+        continues = continues.at[-1].set(False)
+    else:
+        continues &= mask & following(mask)
         # Clearing the inputs, not the outputs, keeps NaN in padding out of the gradients too.
         inputs = {name: jnp.where(mask, x, 0) if x.ndim else x for name, x in inputs.items()}
     steps = Steps(
         rewards=inputs.pop("rewards"),
         next_values=jnp.where(terminated, 0, inputs.pop("next_values")),
-        continues=real & following(real) & ~(terminated | truncated),
+        continues=continues,
         gamma=inputs.pop("gamma"),
     )
     return formula(steps, *static, **inputs)
