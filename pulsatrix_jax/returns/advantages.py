@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.trees import widen
-from pulsatrix_jax.returns.recurrence import following, solve
+from pulsatrix_jax.returns.recurrence import following
 from pulsatrix_jax.returns.steps import Steps, estimate, importance_ratio, td_error
 
 
@@ -51,7 +51,7 @@ def gae(
 
 
 def _gae(steps: Steps, values: Array, gae_lambda: Array) -> tuple[Array, Array]:
-    advantages = solve(td_error(steps, values), steps.gamma * gae_lambda, steps.continues)
+    advantages = steps.solve(td_error(steps, values), steps.gamma * gae_lambda)
     return advantages, values + advantages
 
 
@@ -111,7 +111,7 @@ def _vtrace(
     ratio = importance_ratio(behavior_log_probs, target_log_probs)
     rho, c = jnp.minimum(rho_bar, ratio), lambda_ * jnp.minimum(c_bar, ratio)
     delta = td_error(steps, values)
-    returns = values + solve(rho * delta, steps.gamma * c, steps.continues)
+    returns = values + steps.solve(rho * delta, steps.gamma * c)
     correction = jnp.where(steps.continues, following(returns) - steps.next_values, 0)
     return rho * (delta + steps.gamma * lambda_ * correction), returns
 

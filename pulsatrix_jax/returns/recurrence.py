@@ -32,14 +32,20 @@ class _Link(NamedTuple):
         return _Link(self.apply(later.delta), decay, self.continues & later.continues)
 
 
-def solve(delta: Array, decay: Array, continues: Array) -> Array:
+def solve(delta: Array, decay: Array, continues: Array, differentiable: bool = True) -> Array:
     """Evaluate the recurrence in the order that suits the platform it is compiled for."""
-    return lax.platform_dependent(delta, decay, continues, cpu=solve_plain, default=solve_blocked)
+    plain = solve_plain if differentiable else solve_in_place
+    return lax.platform_dependent(delta, decay, continues, cpu=plain, default=solve_blocked)
 
 
-@jax.custom_jvp
 def solve_plain(delta: Array, decay: Array, continues: Array) -> Array:
-    """One step at a time, overwriting `delta`: the least work, which is what counts on a CPU."""
+    """One step at a time: the least work, which is what counts on a CPU."""
+    return _sweep(_Link(delta, decay, continues), jnp.zeros_like(delta[0]), unroll=False)
+
+
+@jax.custom_batching.custom_vmap
+def solve_in_place(delta: Array, decay: Array, continues: Array) -> Array:
+    """`solve_plain` that overwrites `delta`: a pass over memory less, but no use for gradients."""
 
     def step(carry: tuple[Array, Array, Array], _: None) -> tuple[Any, None]:
         t, later, table = carry
@@ -50,13 +56,19 @@ def solve_plain(delta: Array, decay: Array, continues: Array) -> Array:
     return scan(step, start, None, length=len(delta))[0][2]
 
 
-@solve_plain.defjvp
-def _differentiate_plain(primals: Any, tangents: Any) -> Any:
-    # Transposing the overwritten table would cost a whole copy of it at every step.
-    def sweep(delta: Array, decay: Array, continues: Array) -> Array:
-        return _sweep(_Link(delta, decay, continues), jnp.zeros_like(delta[0]), unroll=False)
+@solve_in_place.def_vmap
+def _keep_time_first(size: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+    """Make a vmapped axis one more batch axis, so that each step touches one contiguous row."""
+    shape = arrays[0].shape[batched[0] :]
 
-    return jax.jvp(sweep, primals, tangents)
+    def move(x: Array, is_batched: bool) -> Array:
+        if x.ndim == is_batched:  # A scalar decay, or one for each vmapped member.
+            if not is_batched:
+                return x
+            x = x.reshape(size, *[1] * len(shape))
+        return jnp.broadcast_to(x, (size, *shape)).swapaxes(0, 1)
+
+    return solve_in_place(*map(move, arrays, batched)).swapaxes(0, 1), True
 
 
 def solve_blocked(delta: Array, decay: Array, continues: Array) -> Array:

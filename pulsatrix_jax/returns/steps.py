@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.returns.recurrence import following
+from pulsatrix_jax.returns.recurrence import following, solve
 
 R = TypeVar("R")
 
@@ -21,6 +21,11 @@ class Steps(NamedTuple):
     next_values: Array  # 0 after a termination
     continues: Array  # whether the next row is real and belongs to the same episode
     gamma: Array
+    differentiable: bool
+
+    def solve(self, delta: Array, decay: Array) -> Array:
+        """`x[t] = delta[t] + decay[t] * x[t + 1]`, within each trace."""
+        return solve(delta, decay, self.continues, self.differentiable)
 
 
 def td_error(steps: Steps, values: Array) -> Array:
@@ -89,5 +94,6 @@ def _run(
         next_values=jnp.where(terminated, 0, inputs.pop("next_values")),
         continues=continues,
         gamma=inputs.pop("gamma"),
+        differentiable=not stop_gradient,
     )
     return formula(steps, *static, **inputs)

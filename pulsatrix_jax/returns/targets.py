@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.loops import scan
-from pulsatrix_jax.returns.recurrence import following, solve
+from pulsatrix_jax.returns.recurrence import following
 from pulsatrix_jax.returns.steps import Steps, estimate, importance_ratio, td_error
 
 
@@ -41,7 +41,7 @@ def lambda_returns(
 
 def _lambda_returns(steps: Steps, lambda_: Array) -> Array:
     bootstrap = jnp.where(steps.continues, 1 - lambda_, 1) * steps.next_values
-    return solve(steps.rewards + steps.gamma * bootstrap, steps.gamma * lambda_, steps.continues)
+    return steps.solve(steps.rewards + steps.gamma * bootstrap, steps.gamma * lambda_)
 
 
 def discounted_returns(
@@ -75,7 +75,7 @@ def discounted_returns(
 
 def _discounted_returns(steps: Steps) -> Array:
     bootstrap = jnp.where(steps.continues, 0, steps.next_values)
-    return solve(steps.rewards + steps.gamma * bootstrap, steps.gamma, steps.continues)
+    return steps.solve(steps.rewards + steps.gamma * bootstrap, steps.gamma)
 
 
 def n_step_returns(
@@ -198,4 +198,4 @@ def _retrace(
 ) -> Array:
     c = jnp.minimum(1, importance_ratio(behavior_log_probs, target_log_probs))
     decay = steps.gamma * lambda_ * jnp.where(steps.continues, following(c), 0)
-    return q_values + solve(td_error(steps, q_values), decay, steps.continues)
+    return q_values + steps.solve(td_error(steps, q_values), decay)

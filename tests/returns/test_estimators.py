@@ -163,6 +163,16 @@ def test_nan_in_padding_and_after_terminations_goes_nowhere(estimator):
     assert not any(x.any() for x in jax.jit(jax.grad(total, has_aux=True))(data)[0].values())
 
 
+@pytest.mark.parametrize("stop_gradient", [False, True])
+def test_a_vmapped_estimator_can_be_differentiated(stop_gradient):
+    def total(rewards):
+        data = {"rewards": rewards, "terminated": False, "truncated": False, "gamma": 0.5}
+        return (pj.discounted_returns(**data, stop_gradient=stop_gradient) + rewards).sum()
+
+    gradient = jax.grad(lambda rewards: jax.vmap(total)(rewards).sum())(jnp.ones((2, 3)))
+    assert gradient.tolist() == [[1, 1, 1] if stop_gradient else [2, 2.5, 2.75]] * 2
+
+
 def test_sums_run_in_float32_or_wider(x64):
     ones = jnp.ones(1000, jnp.bfloat16)
     flags = {"terminated": False, "truncated": False, "gamma": 1.0}

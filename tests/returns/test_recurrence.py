@@ -3,10 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pulsatrix_jax.returns.recurrence import solve, solve_blocked, solve_plain
+from pulsatrix_jax.returns.recurrence import solve, solve_blocked, solve_in_place, solve_plain
 from tests.helpers import per_device
 
-both_orders = pytest.mark.parametrize("solver", [solve_plain, solve_blocked])
+every_order = pytest.mark.parametrize("solver", [solve_plain, solve_in_place, solve_blocked])
+differentiable_orders = pytest.mark.parametrize("solver", [solve_plain, solve_blocked])
 
 
 def problem(*shape):
@@ -22,7 +23,7 @@ def loop(delta, decay, continues):
     return x
 
 
-@both_orders
+@every_order
 @pytest.mark.parametrize("shape", [(1,), (16, 2), (17, 2, 3), (129, 1), (256,), (300, 2), (5, 0)])
 def test_matches_a_python_loop(solver, shape):
     delta, decay, continues = problem(*shape)
@@ -30,7 +31,7 @@ def test_matches_a_python_loop(solver, shape):
     np.testing.assert_allclose(jax.jit(solver)(delta, decay, continues), expected, atol=2e-5)
 
 
-@both_orders
+@every_order
 def test_scalar_decay_under_shard_map(solver):
     delta, _, continues = problem(2, 40, 3)
     got = per_device(lambda c: solver(jnp.asarray(delta[0]), jnp.float32(0.9), c))(continues)
@@ -38,7 +39,7 @@ def test_scalar_decay_under_shard_map(solver):
     np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
-@both_orders
+@differentiable_orders
 def test_nan_stays_in_its_episode_in_values_and_gradients(solver):
     delta, decay, _ = problem(50)
     continues = ~np.isin(np.arange(50), [12, 35])
@@ -51,7 +52,7 @@ def test_nan_stays_in_its_episode_in_values_and_gradients(solver):
     np.testing.assert_array_equal(np.array(poisoned)[:, clean], np.array(gradients)[:, clean])
 
 
-@both_orders
+@differentiable_orders
 def test_a_decay_of_zero_has_a_gradient(solver):
     first = jax.grad(lambda decay: solver(jnp.arange(20.0) + 1, decay, jnp.ones(20, bool))[0])
     assert jax.jit(first)(jnp.float32(0)) == 2
@@ -64,3 +65,15 @@ def test_only_the_cpu_gets_a_loop(platform):
     ).mlir_module()
     assert ("stablehlo.while" in program) == (platform == "cpu")
     assert ("optimization_barrier" in program) == (platform != "cpu")
+
+
+@every_order
+@pytest.mark.parametrize("axes", [(0, None, None), (None, 0, None), (None, None, 0), (0, 0, 0)])
+def test_any_input_can_be_vmapped_twice(solver, axes):
+    delta, _, continues = problem(2, 3, 20, 2)
+    inputs = delta, np.float32([[0, 0.5, 1], [0.9, 0.8, 0.7]]), continues
+    inputs = [x if axis == 0 else x[1, 1] for x, axis in zip(inputs, axes, strict=True)]
+    got = jax.jit(jax.vmap(jax.vmap(solver, axes), axes))(*inputs)
+    for index in np.ndindex(2, 3):
+        d, a, c = (x[index] if axis == 0 else x for x, axis in zip(inputs, axes, strict=True))
+        np.testing.assert_allclose(got[index], loop(d, np.full(20, a), c), atol=1e-5)
