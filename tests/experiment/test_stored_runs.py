@@ -1,0 +1,119 @@
+"""Whole runs that 0.2.0 wrote must load, act as they did, and resume.
+
+`python -m tests.experiment.test_stored_runs` wrote the archive, under that release. Never replace it.
+"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pulsatrix_jax as pj
+from pulsatrix_jax.agents import DQN, IMPALA, MLP, PPO, SAC
+from tests.experiment.test_stored import FIXTURES, numbers
+from tests.helpers import assert_close, row
+
+ARCHIVE = FIXTURES / "format-1-runs.tar.gz"
+
+
+class Ladder(pj.Environment):
+    """Observes its rung as a `Discrete`."""
+
+    max_steps: int = 5
+    observation_space = pj.Discrete(6)
+    action_space = pj.Discrete(2)
+
+    def initial_physics(self, key):
+        return jax.random.randint(key, (), 0, 3)
+
+    def dynamics(self, key, rung, action):
+        return rung + action, action, rung + action == 5
+
+    def observe(self, rung):
+        return rung
+
+
+def scaled(slope):
+    return lambda x: slope * jnp.tanh(x)
+
+
+SMALL = {"hidden_sizes": (4,), "num_envs": 2, "num_steps": 4, "learning_rate": 0.02}
+ONLINE = SMALL | {"num_minibatches": 2, "num_epochs": 1}
+REPLAY = SMALL | {"capacity": 20, "batch_size": 4, "num_gradient_steps": 2, "learning_starts": 0}
+NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
+PENDULUM, POLE = pj.Pendulum(max_steps=5), pj.CartPole(max_steps=5)
+AGENTS = {
+    "ppo-continuous": PPO(PENDULUM, **ONLINE, **NORMALIZED),
+    "ppo-discrete-observations": PPO(Ladder(), critic=MLP(1, (3,), scaled(2.0)), **ONLINE),
+    "impala-frames": IMPALA(pj.FrameStack(PENDULUM, 2), **SMALL),
+    "sac-n-step": SAC(PENDULUM, n_step=3, **REPLAY, **NORMALIZED),
+    "dqn-frames": DQN(pj.FrameStack(POLE, 3), n_step=2, prioritized=True, beta=1.0, **REPLAY),
+    "dqn-discrete-observations": DQN(Ladder(), **REPLAY, **NORMALIZED),
+}
+STEPS, SEEDS = 32, [3, 8]
+
+
+def meaning(agent, state):
+    """One seed's actions, parameters, moments, statistics and replay, whatever their layout."""
+    observations = state.env_state.observation
+    moments = [x for x in (state.normalizer.observations, state.normalizer.returns) if x]
+    return {
+        "observations": numbers(observations),
+        "returns": numbers((state.env_state.last_return, state.env_state.episode.total_reward)),
+        "actions": numbers(agent.act(state.key, state, observations)),
+        "params": numbers(state.params),
+        "optimizer": numbers(state.optimizer_state),
+        "statistics": numbers([(x.mean, x.variance, x.count) for x in moments]),
+        "replay": numbers(state.buffer.contents()) if hasattr(state, "buffer") else [],
+    }
+
+
+def fit(name, total_steps, out):
+    return pj.fit(AGENTS[name], total_steps, SEEDS, out, eval_episodes=1, progress=False)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    shutil.unpack_archive(ARCHIVE, folder, filter="data")
+    return folder, json.loads((folder / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_a_stored_run_acts_as_it_did_and_resumes(name, stored):
+    folder, expected = stored
+    run = pj.load_run(folder / name, AGENTS[name], eval_episodes=1)
+    assert_close(meaning(run.agent, row(run.state, 1)), expected[name])
+
+    longer = fit(name, STEPS + 8, folder / name)
+    assert longer.steps.tolist() == [8, 16, 24, 32, 40]
+    for metric, values in run.metrics.items():
+        np.testing.assert_array_equal(longer.metrics[metric][:, :4], values)
+    assert numbers(longer.state.params) != numbers(run.state.params)
+
+
+def test_a_run_that_was_stored_under_brackets_opens(stored):
+    folder, expected = stored
+    run = pj.load_run(folder / "hidden[4]", eval_episodes=1)
+    assert_close(meaning(run.agent, row(run.state, 1)), expected["ppo-continuous"])
+
+
+def write_archive():
+    assert not ARCHIVE.exists()
+    with tempfile.TemporaryDirectory() as folder:
+        runs = {name: fit(name, STEPS, Path(folder, name)) for name in AGENTS}
+        fit("ppo-continuous", STEPS, Path(folder, "hidden[4]"))
+        for curve in Path(folder).glob("*/curve.png"):
+            curve.unlink()
+        expected = {name: meaning(run.agent, row(run.state, 1)) for name, run in runs.items()}
+        Path(folder, "expected.json").write_text(json.dumps(expected))
+        shutil.make_archive(str(ARCHIVE).removesuffix(".tar.gz"), "gztar", folder)
+
+
+if __name__ == "__main__":
+    write_archive()
