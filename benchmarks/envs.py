@@ -91,10 +91,10 @@ def _steps(num_envs: int) -> dict[str, Work]:
     }
 
 
-def _vmapped_steps(drop_checkify: bool) -> dict[str, Work]:
+def _vmapped_steps() -> dict[str, Work]:
     """A single environment under the user's own `vmap`, as gymnax is used."""
     env, keys = pj.CartPole(), jax.random.split(jax.random.key(0), 16)
-    step = jax.vmap(pj.drop_checkify(env.step) if drop_checkify else env.step)
+    step = jax.vmap(env.step)
     ours = Work(lambda state, x: step(x[0], state, x[1]), jax.vmap(env.reset)(keys)[0])
     peer = _steps(16)["gymnax"]
     ours.inputs = keys, peer.inputs[1]
@@ -114,5 +114,4 @@ def rows() -> Iterator[Row]:
     for interface, num_envs in (("jit", 16), ("jit", 4096), ("eager", 16)):
         build = functools.partial(_steps, num_envs)
         yield Row("CartPole step", f"{num_envs:,} envs", interface, build)
-    for name, dropped in (("vmap(env.step)", False), ("vmap(env.step), drop_checkify", True)):
-        yield Row(name, "16 envs", "jit", functools.partial(_vmapped_steps, dropped))
+    yield Row("vmap(env.step)", "16 envs", "jit", _vmapped_steps)

@@ -8,11 +8,19 @@ from pulsatrix_jax.buffers.prioritized import Handles, Prioritized, PrioritizedS
 from pulsatrix_jax.buffers.replay import ReplayBuffer
 from pulsatrix_jax.buffers.rollout import RolloutBatch, RolloutBuffer
 from pulsatrix_jax.buffers.trajectory import TrajectoryBuffer
-from pulsatrix_jax.buffers.views import NStep, NStepBatch, Window, WindowBatch
+from pulsatrix_jax.buffers.views import (
+    NStep,
+    NStepBatch,
+    NStepPath,
+    NStepPathBatch,
+    Window,
+    WindowBatch,
+)
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.keys import fast_key, fast_split, key_from_seed
 from pulsatrix_jax.core.loops import scan, varying
-from pulsatrix_jax.core.messages import drop_checkify
+from pulsatrix_jax.core.messages import checkified
+from pulsatrix_jax.core.moments import RunningMoments
 from pulsatrix_jax.core.shards import shard, shard_count, shard_index, shard_max, shard_mean
 from pulsatrix_jax.core.spaces import Box, Discrete
 from pulsatrix_jax.core.transition import Transition
@@ -23,7 +31,7 @@ from pulsatrix_jax.envs.conformance import check_env
 from pulsatrix_jax.envs.episode import StepResult
 from pulsatrix_jax.envs.hypergrid import HyperGrid
 from pulsatrix_jax.envs.mountain_car import ContinuousMountainCar, MountainCar
-from pulsatrix_jax.envs.normalization import Normalizer, RunningMoments
+from pulsatrix_jax.envs.normalization import Normalizer
 from pulsatrix_jax.envs.pendulum import Pendulum
 from pulsatrix_jax.envs.registry import make
 from pulsatrix_jax.envs.rollout import recurrent_rollout, rollout
@@ -112,6 +120,8 @@ __all__ = [
     "MountainCar",
     "NStep",
     "NStepBatch",
+    "NStepPath",
+    "NStepPathBatch",
     "Normalizer",
     "Pendulum",
     "Prioritized",
@@ -134,12 +144,12 @@ __all__ = [
     "agents",
     "animation",
     "check_env",
+    "checkified",
     "checks",
     "clipped_surrogate_loss",
     "detailed_balance_loss",
     "discounted_returns",
     "double_q_loss",
-    "drop_checkify",
     "evaluate",
     "fast_key",
     "fast_split",

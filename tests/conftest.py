@@ -3,6 +3,7 @@ import os
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from jax.experimental.compilation_cache import compilation_cache
 
 jax.config.update("jax_num_cpu_devices", 2)
 # Compiling is most of the suite's time, and this turns off LLVM's optimiser, not XLA's. The tests
@@ -23,10 +24,14 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_compilation_cache(tmp_path_factory):
-    """The command's processes share a cache, which is not the user's. This process uses none."""
-    jax.config.update("jax_enable_compilation_cache", False)
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+def private_compilation_cache(tmp_path_factory, worker_id):
+    """Many tests compile the same programs. The workers share a cache, as the commands do."""
+    root = tmp_path_factory.getbasetemp()
+    root = root if worker_id == "master" else root.parent
+    jax.config.update("jax_compilation_cache_dir", str(root / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()
+    os.environ["XDG_CACHE_HOME"] = str(root / "cache")
 
 
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])

@@ -1,5 +1,6 @@
-"""The promises that every buffer and environment keeps, whatever it holds or simulates."""
+"""The promises that every buffer, environment, function and agent keeps."""
 
+import contextlib
 import functools
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 
 import pulsatrix_jax as pj
 from pulsatrix_jax.envs.registry import ENVIRONMENTS
+from tests.calls import AGENTS, CALLS, KEYWORD_FUNCTIONS
 from tests.helpers import assert_close, per_device, random_policy, row, stack
 
 
@@ -188,3 +190,70 @@ def test_impossible_capacities_are_refused(name, capacity, key):
         capacity = np.nan
     with pytest.raises(ValueError, match=r"capacity|num_steps"):
         SUBJECTS[name].init(key, capacity)
+
+
+@contextlib.contextmanager
+def debugging(jit=False):
+    """The three settings under which people debug. Without jit, every operation is checked."""
+    with jax.disable_jit(not jit), jax.debug_nans(True), jax.numpy_dtype_promotion("strict"):
+        yield
+
+
+@every_subject
+def test_buffers_and_environments_run_while_debugging(subject, key):
+    expected = subject.step(subject.init(key), key)[1]
+    with debugging():
+        assert_close(subject.step(subject.init(key), key)[1], expected)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_functions_run_while_debugging(name):
+    function, *arguments = CALLS[name]
+    with debugging():
+        results = jax.tree.leaves(function(*arguments))
+    assert results and not any(np.isnan(x).any() for x in results)
+
+
+@pytest.mark.parametrize("function", KEYWORD_FUNCTIONS, ids=lambda f: f.__name__)
+def test_only_what_is_learned_has_a_gradient(function):
+    call, arguments = CALLS[function.__name__]
+    numbers = {name: x for name, x in arguments.items() if x.dtype == np.float32}
+
+    def total(numbers):
+        return sum((x**2).sum() for x in jax.tree.leaves(call(arguments | numbers)))
+
+    moved = {name for name, grad in jax.jit(jax.grad(total))(numbers).items() if grad.any()}
+    learned = {"values", "q_values", "log_probs", "log_temperature", "log_z", "log_flows"}
+    learned |= {"forward_log_probs", "backward_log_probs"}
+    if function in (pj.temperature_loss, pj.standardize):
+        learned = {"log_temperature", "advantages"}
+    elif not function.__name__.endswith("loss"):
+        learned = set()
+    assert moved - {"clip", "huber_delta", "lambda_"} == learned & set(numbers)
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_agents_run_while_debugging(name, key):
+    agent = AGENTS[name]
+    with debugging(jit=True):
+        expected, metrics = agent.step(agent.init(key))
+    with debugging():
+        state, _ = pj.train(key, agent, agent.steps_per_update)
+        assert np.isfinite(pj.evaluate(key, agent, state, 2, step_limit=2)).all()
+    assert_close(state.params, expected.params, 1e-3)
+    assert not any(np.isnan(x) for x in metrics.values())
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_fit_runs_while_debugging(jit, tmp_path):
+    agent = AGENTS["ppo"].replace(env=pj.Pendulum(max_steps=3))
+    with debugging(jit), jax.default_device(jax.devices()[0]):
+        run = pj.fit(agent, 8, out=tmp_path, eval_episodes=2, progress=False)
+    first, second = run.metrics["episode_return"][0]
+    assert first == -np.inf < second < 0 and np.isfinite(run.eval_returns).all()
+
+
+def test_debug_nans_still_finds_a_real_one(key):
+    agent = AGENTS["ppo"].replace(env=pj.Pendulum(gravity=3e38, max_speed=np.inf))
+    with debugging(), pytest.raises(FloatingPointError, match="nan"):
+        agent.step(agent.init(key))

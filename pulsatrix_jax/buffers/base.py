@@ -76,7 +76,7 @@ class Buffer(Polymorphic, abc.ABC):
         """
         self._check_single()
         if mask is not None:
-            mask = checks.check_flags("mask", mask, checks.as_array("mask", mask).shape)
+            mask = checks.check_flags("mask", mask, checks.view_array("mask", mask).shape)
         return _add(self, self.fields.flatten(items), mask)
 
     def sample(self, batch_size: int) -> tuple[Self, PyTree]:
@@ -181,7 +181,8 @@ class RingBuffer(Buffer):
 
 def blank_unless(has_items: Array, batch: PyTree) -> PyTree:
     """Keep a batch drawn from an empty buffer from passing for data."""
-    return jax.tree.map(lambda x: jnp.where(has_items, x, blank(x.dtype, x.shape)), batch)
+    with jax.debug_nans(False):  # The blanks are NaN, used or not.
+        return jax.tree.map(lambda x: jnp.where(has_items, x, blank(x.dtype, x.shape)), batch)
 
 
 @jax.jit

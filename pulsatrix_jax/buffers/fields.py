@@ -30,26 +30,32 @@ class Field(NamedTuple):
 
     def check_dtype(self, value: Any) -> Any:
         """Return `value` as an array, if storing it loses no more than JAX's own promotion."""
-        array = checks.as_array(self.name, value)
-        if array.dtype == self.dtype:
-            return array
-        weak = _is_list_of_numbers([value]) or getattr(array, "weak_type", False)
-        if not _fits(array.dtype, weak, self.dtype):
-            raise ValueError(
-                f"{self.name}: expected {self.dtype}, got {array.dtype}, which does not fit it; "
-                "cast with .astype if the loss is intended"
-            )
-        if array.dtype != bool and checks.is_concrete(array):
-            is_whole = jnp.issubdtype(self.dtype, jnp.integer)
-            limits = jnp.iinfo(self.dtype) if is_whole else jnp.finfo(self.dtype)
-            low, high = (x if is_whole else np.float64(x) for x in (limits.min, limits.max))
-
-            def fits(x: Any) -> Any:
-                return ~np.isfinite(x) | ((x >= low) & (x <= high))
-
-            checks.require(self.name, f"values that fit {self.dtype}", fits, array)
-        # Left to jit, NumPy's 64-bit integers would become int32 on their way to any other dtype.
+        array = checks.view_array(self.name, value)
+        if array.dtype != self.dtype:
+            weak = _is_list_of_numbers([value]) or getattr(array, "weak_type", False)
+            if not _fits(array.dtype, weak, self.dtype):
+                raise ValueError(
+                    f"{self.name}: expected {self.dtype}, got {array.dtype}, which does not fit "
+                    "it; cast with .astype if the loss is intended"
+                )
+            array = self._check_range(array)
+        # `astype` copies, so the caller may refill a NumPy array before JAX has read it.
         return array if isinstance(array, jax.Array) else array.astype(self.dtype)
+
+    def _check_range(self, array: Any) -> Any:
+        """Refuse a concrete value that this dtype cannot hold, and clip a traced integer to it."""
+        is_whole, is_concrete = jnp.issubdtype(self.dtype, jnp.integer), checks.is_concrete(array)
+        if array.dtype == bool or not (is_whole or is_concrete):
+            return array
+        expected = f"values that fit {self.dtype}"
+        if not is_whole:
+            largest = np.float64(jnp.finfo(self.dtype).max)
+            checks.require(self.name, expected, lambda x: np.isinf(x) | ~(abs(x) > largest), array)
+            return array
+        ours, theirs = jnp.iinfo(self.dtype), jnp.iinfo(array.dtype)
+        low, high = map(array.dtype.type, (max(ours.min, theirs.min), min(ours.max, theirs.max)))
+        checks.require(self.name, expected, lambda x: (x >= low) & (x <= high), array)
+        return array if is_concrete else array.clip(low, high)
 
     def conform(self, value: Any, leading: Shape) -> Array:
         """Return `value` in this field's dtype, with shape `(*leading, *self.shape)`."""
@@ -98,7 +104,7 @@ class Fields:
         for path, leaf in leaves:
             name = jax.tree_util.keystr(path, simple=True, separator=".") or "item"
             if not isinstance(leaf, jax.ShapeDtypeStruct):
-                leaf = checks.as_array(name, leaf)
+                leaf = checks.view_array(name, leaf)
             dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
             fields.append(Field(name, tuple(leaf.shape), dtype))
         return cls(structure, tuple(fields))

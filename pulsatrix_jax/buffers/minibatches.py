@@ -17,11 +17,13 @@ def minibatches(key: Array, batch: PyTree, num_minibatches: int, num_epochs: int
     Leaves become `[num_epochs * num_minibatches, rows / num_minibatches, ...]`, ready for a scan.
     """
     num_minibatches = checks.check_size("num_minibatches", num_minibatches)
-    return _minibatches(key, batch, num_minibatches, checks.check_size("num_epochs", num_epochs))
+    num_epochs = checks.check_size("num_epochs", num_epochs)
+    return _minibatches(key, checks.as_arrays("batch", batch), num_minibatches, num_epochs)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _minibatches(key: Array, batch: PyTree, num_minibatches: int, num_epochs: int) -> PyTree:
+    batch = jax.tree.map(jnp.asarray, batch)
     leaves = jax.tree.leaves_with_path(batch)
     rows = next((len(leaf) for _, leaf in leaves if leaf.ndim), 0)
     if not rows:

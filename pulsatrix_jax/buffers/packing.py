@@ -7,6 +7,7 @@ leaves get arrays of their own, so that images take no more bytes than they have
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -54,7 +55,7 @@ def _shares_row(field: Field) -> bool:
 
 
 def _unsigned(dtype: Any) -> Any:
-    return jnp.dtype(f"uint{8 * dtype.itemsize}")
+    return jnp.dtype(f"uint{jax.dtypes.itemsize_bits(dtype)}")
 
 
 def _to_bits(value: Array) -> Array:

@@ -58,7 +58,8 @@ class Prioritized(Buffer):
                 f"buffer: expected a ReplayBuffer or TrajectoryBuffer, got {type(buffer).__name__}"
             )
         buffer._check_single()
-        checks.check_non_negative(alpha=checks.check_shape("alpha", alpha, ()))
+        alpha = checks.check_shape("alpha", alpha, ())
+        checks.check_non_negative(alpha=alpha)
         size, capacity = jnp.array(buffer.size), buffer.capacity
         return cls(
             key=fast_split(buffer.key)[0],
@@ -85,16 +86,14 @@ class Prioritized(Buffer):
 
     def sample(self, batch_size: int, beta: Any = 0.4) -> tuple[Self, PrioritizedSample]:
         """`draw` with the buffer's own key. Gives `(buffer, sample)`."""
-        self._check_beta(beta)
-        return self._sample(batch_size, beta)
+        return self._sample(batch_size, _check_beta(beta))
 
     def draw(self, key: Array, batch_size: int, beta: Any = 0.4) -> PrioritizedSample:
         """Draw one item from each of `batch_size` equal parts of the total priority.
 
         The weights are `probabilities ** -beta`, divided by the batch's largest.
         """
-        self._check_beta(beta)
-        return jitted_draw(self, key, self._check_batch_size(batch_size), beta)
+        return jitted_draw(self, key, self._check_batch_size(batch_size), _check_beta(beta))
 
     def can_sample(self, batch_size: int) -> Array:
         """Whether at least `batch_size` items are stored, and one has a priority above 0."""
@@ -116,7 +115,9 @@ class Prioritized(Buffer):
             priorities,
         )
         # The items stay out of the jitted outputs, where an eager call would copy them.
-        return self.replace(**_update(self, handles, priorities, valid))
+        return self.replace(
+            **_update(self, checks.as_arrays("handles", handles), priorities, valid)
+        )
 
     def _write(self, values: list[Array], mask: Array | None) -> Self:
         count = len(values[0])
@@ -148,16 +149,13 @@ class Prioritized(Buffer):
     def _weigh(self, priorities: Array) -> Array:
         """`priorities ** alpha`, in a range where no sum overflows and only 0 gives 0."""
         # A CPU takes powers one at a time, and ten times longer.
-        powers = jnp.where(self.alpha == 1, priorities, jnp.exp(self.alpha * jnp.log(priorities)))
+        logs = jnp.log(jnp.where(priorities > 0, priorities, 1))
+        powers = jnp.where(self.alpha == 1, priorities, jnp.exp(self.alpha * logs))
         weights = powers.clip(_FLOAT32.tiny, _FLOAT32.max / 2 / self.capacity)
         return jnp.where(priorities > 0, weights, 0)
 
     def _lap_of(self, slots: Array) -> Array:
         return jnp.where(slots < self.cursor.head, self.lap, self.lap - 1)
-
-    def _check_beta(self, beta: Any) -> None:
-        checks.check_shape("beta", beta, ())
-        checks.check_fraction(beta=beta)
 
     def _check_batch_size(self, batch_size: int) -> int:
         batch_size = super()._check_batch_size(batch_size)
@@ -177,6 +175,11 @@ class Prioritized(Buffer):
 
     def _settings(self) -> list[str]:
         return [f"over {type(self.buffer).__name__}", *self.buffer._settings()]
+
+
+def _check_beta(beta: Any) -> Any:
+    checks.check_fraction(beta=beta)
+    return checks.check_shape("beta", beta, ())
 
 
 @functools.partial(jax.jit, static_argnums=1)

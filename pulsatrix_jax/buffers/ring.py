@@ -106,7 +106,8 @@ class Ring(struct.PyTreeNode):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _blank_arrays(fields: Fields, capacity: int) -> tuple[Array, ...]:
-    rows = packing.pack(fields.leaves, [blank(f.dtype, (1, *f.shape)) for f in fields.leaves])
+    with jax.debug_nans(False):
+        rows = packing.pack(fields.leaves, [blank(f.dtype, (1, *f.shape)) for f in fields.leaves])
     return tuple(jnp.broadcast_to(row, (capacity, *row.shape[1:])) for row in rows)
 
 

@@ -275,7 +275,7 @@ def _bootstraps(
 ) -> tuple[Array, Array]:
     """Return the value that follows each cell, and the cells that count."""
     steps = jnp.arange(buffer.shape[0], dtype=jnp.int32)[:, None]
-    mask = buffer.written & (steps < valid_steps.astype(jnp.int32))
+    mask = buffer.written & (steps < jnp.asarray(valid_steps, jnp.int32))
     is_last = steps == jnp.where(mask, steps, -1).max(0, keepdims=True)
     # Before a gap the successor is unknown, as it is for a truncation without `final_value`.
     next_values = jnp.where(following(mask), following(buffer.values), buffer.values)

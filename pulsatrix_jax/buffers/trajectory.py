@@ -9,13 +9,14 @@ from jax import Array
 
 from pulsatrix_jax.buffers.base import RingBuffer, blank_unless
 from pulsatrix_jax.buffers.fields import Fields
-from pulsatrix_jax.buffers.ring import Ring
+from pulsatrix_jax.buffers.ring import Cursor, Ring
 from pulsatrix_jax.buffers.views import View
 from pulsatrix_jax.core import checks, trees
 from pulsatrix_jax.core.fusion import materialize
 from pulsatrix_jax.core.keys import key_from_seed
 from pulsatrix_jax.core.transition import Transition
 from pulsatrix_jax.core.types import PyTree, Shape
+from pulsatrix_jax.returns.recurrence import following
 
 
 class TrajectoryBuffer(RingBuffer):
@@ -29,6 +30,8 @@ class TrajectoryBuffer(RingBuffer):
     num_envs: int = struct.field(pytree_node=False)
     frame_stack: int | None = struct.field(pytree_node=False)
     padding: str = struct.field(pytree_node=False)
+    gaps: Array
+    """For each time step in the ring, whether a mask skipped the one that came next."""
 
     @classmethod
     def like(
@@ -71,10 +74,11 @@ class TrajectoryBuffer(RingBuffer):
             key=key_from_seed(seed),
             ring=Ring.empty(_fields_of(example), slots, num_envs),
             # A copy, so that donating the buffer leaves the caller's gamma alive.
-            view=jax.tree.map(lambda leaf: jnp.array(leaf, float), view),
+            view=jax.tree.map(lambda leaf: jnp.array(leaf, float), checks.as_arrays("view", view)),
             num_envs=num_envs,
             frame_stack=frame_stack,
             padding=checks.match_name("padding", padding, ("reset", "zero")),
+            gaps=jnp.zeros(slots // num_envs, bool),
         )
 
     @property
@@ -97,6 +101,27 @@ class TrajectoryBuffer(RingBuffer):
             )
         return leading[:-1]
 
+    @property
+    def _time_steps(self) -> Cursor:
+        """The ring's cursor, counting whole time steps."""
+        cursor, width = self.ring.cursor, self.num_envs
+        return Cursor(cursor.head // width, cursor.size // width, len(self.gaps))
+
+    def _write(self, values: list[Array], mask: Array | None) -> Self:
+        kept = None if mask is None else mask[:: self.num_envs]
+        _, slots = self._time_steps.claim(len(values[0]) // self.num_envs, kept)
+        if kept is None:
+            gaps = self.gaps.at[slots].set(False, mode="drop")
+        else:
+            gaps = self.gaps.at[self._time_steps.slots(jnp.uint32(0))].max(~kept[0])
+            gaps = gaps.at[slots].set(following(~kept), mode="drop")
+        return super()._write(values, mask).replace(gaps=gaps)
+
+    def _breaks(self, ages: Array) -> Array:
+        """Whether the step that is stored after each of these is not its successor."""
+        slots = self._time_steps.slots(ages.astype(jnp.uint32) // self.num_envs)
+        return self.ring.read(ages).done | self.gaps.at[slots].get(mode="promise_in_bounds")
+
     def _settings(self) -> list[str]:
         stack = [f"stacks of {self.frame_stack}"] if self.frame_stack else []
         return [f"{self.num_envs} envs", f"{type(self.view).__name__} of {self.view.span}", *stack]
@@ -107,9 +132,11 @@ class TrajectoryBuffer(RingBuffer):
         def later(offsets: Array) -> Array:
             return ages.reshape(-1, *[1] * (offsets.ndim - 1)) - offsets * self.num_envs
 
-        path = later(jnp.arange(self.view.span, dtype=jnp.int32)[None])
-        ends = self.ring.read(jnp.maximum(path, 0)).done | (path < self.num_envs)
-        count = materialize(jnp.minimum(_first(ends), self.view.span - 1) + 1)
+        count = jnp.ones_like(ages)
+        if self.view.span > 1:  # The last step of the span ends it in any case.
+            path = later(jnp.arange(self.view.span - 1, dtype=jnp.int32)[None])
+            ends = self._breaks(jnp.maximum(path, 0)) | (path < self.num_envs)
+            count = materialize(_first(ends) + 1)
         batch = self.view.build(lambda offsets: self._read(jnp.maximum(later(offsets), 0)), count)
         return blank_unless(self.size > 0, batch)
 
@@ -121,8 +148,9 @@ class TrajectoryBuffer(RingBuffer):
         count, axis = self.frame_stack, ages.ndim
         back = jnp.arange(count, dtype=jnp.int32).reshape((1,) * axis + (count,))
         earlier = ages[..., None] + back * self.num_envs
-        # Counting back, the first step that ended an episode or was never written is not ours.
-        foreign = (self.ring.read(earlier).done | (earlier >= self.ring.cursor.size)) & (back > 0)
+        # Counting back, the stack starts after the first break, or step that was never written.
+        written = earlier < self.ring.cursor.size
+        foreign = (self._breaks(jnp.where(written, earlier, 0)) | ~written) & (back > 0)
         depth = materialize(_first(foreign))[..., None]
         back = jnp.flip(back, -1)
         frames = self.ring.read(ages[..., None] + jnp.minimum(back, depth - 1) * self.num_envs)

@@ -29,7 +29,7 @@ class View(Polymorphic, abc.ABC):
     def build(self, read: Reader, count: Array) -> PyTree:
         """Make a batch. `read(offsets)` gives the steps that many after each start.
 
-        `count` is how many are real: from the start to an episode end or the newest step.
+        `count` is how many are real: from the start to an episode end, a gap or the newest step.
         """
 
     def check(self) -> None:
@@ -86,6 +86,32 @@ class NStep(View):
             truncated=last.truncated,
             extras=first.extras,
             discount=jnp.where(last.terminated, 0, powers[count]),
+        )
+
+
+class NStepPathBatch(NStepBatch):
+    """An `NStepBatch` with the observations on the way, as `[batch, n - 1, ...]`.
+
+    Entry `i` of `path_observations` is `i + 1` steps on, and `path_discounts` has `gamma**(i + 1)`
+    for it. From `next_observation` on, the discounts are 0 and the last observation repeats.
+    """
+
+    path_observations: PyTree = struct.field(kw_only=True)
+    path_discounts: Array = struct.field(kw_only=True)
+
+
+class NStepPath(NStep):
+    """`NStep` for targets with a term at every step, as a soft target has an entropy."""
+
+    def build(self, read: Reader, count: Array) -> NStepPathBatch:
+        offsets, real = (x[:, 1:] for x in self._path(count))
+        batch = super().build(read, count)
+        dtype = batch.discount.dtype
+        discounts = jnp.asarray(self.gamma, dtype) ** offsets.astype(dtype)
+        return NStepPathBatch(
+            **vars(batch),
+            path_observations=read(jnp.minimum(offsets, count[:, None] - 1)).observation,
+            path_discounts=jnp.where(real, discounts, 0),
         )
 
 

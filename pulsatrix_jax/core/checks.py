@@ -6,6 +6,7 @@ by `require`, which raises on concrete ones and hands back a mask for traced one
 
 import contextlib
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -19,6 +20,11 @@ from pulsatrix_jax.core.messages import report_unless
 from pulsatrix_jax.core.types import PyTree, Shape
 
 MAX_SIZE = 2**31 - 1
+_SPELLED_TYPES = {"int": int, "float": float, "tuple[int, ...]": tuple[int, ...]} | {
+    spelling.format(kind.__name__): kind | None
+    for kind in (int, float)
+    for spelling in ("{} | None", "Optional[{}]")
+}
 
 
 def is_concrete(tree: PyTree) -> bool:
@@ -26,8 +32,8 @@ def is_concrete(tree: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def as_array(name: str, value: Any) -> Any:
-    """Read `value` as an array of numbers, without turning a concrete value into a tracer."""
+def view_array(name: str, value: Any) -> Any:
+    """Read `value` as an array of numbers, to inspect. A concrete one stays concrete."""
     if isinstance(value, jax.Array):
         return value
     if not is_concrete(value):
@@ -36,6 +42,45 @@ def as_array(name: str, value: Any) -> Any:
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise ValueError(f"{name}: expected numbers, got {value!r:.80}")
     return array
+
+
+def as_array(name: str, value: Any) -> Any:
+    """`view_array`, for a value that goes on to JAX.
+
+    JAX reads a NumPy array later and without a copy, when the caller may have refilled it, and
+    wraps 64-bit integers round to 32 bits. So this copies, and refuses integers that do not fit.
+    """
+    array = view_array(name, value)
+    if isinstance(array, jax.Array):
+        return array
+    if array.dtype.kind in "iu" and array.dtype.itemsize == 8:
+        check_fits(name, array, jax.dtypes.canonicalize_dtype(array.dtype))
+    return array.copy()
+
+
+def as_arrays(name: str, tree: PyTree) -> PyTree:
+    """Pass each NumPy leaf of a pytree through `as_array`."""
+    return jax.tree.map(
+        lambda x: as_array(name, x) if isinstance(x, np.ndarray | np.generic) else x, tree
+    )
+
+
+def check_fits(name: str, integers: np.ndarray, dtype: Any) -> None:
+    """Raise `ValueError` unless an integer `dtype` can hold all of these."""
+    if integers.size and not np.can_cast(integers.dtype, dtype):
+        low, high = _limits(dtype)
+        ends = (integers.min(), integers.max()) if integers.ndim else (integers,)
+        for value in map(int, ends):
+            if not low <= value <= high:
+                raise ValueError(
+                    f"{name}: expected whole numbers that fit {np.dtype(dtype)}, got {value:,}; "
+                    "give larger ones as floats"
+                )
+
+
+@functools.cache
+def _limits(dtype: Any) -> tuple[int, int]:
+    return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
 
 
 def keep_concrete(array: Any) -> Any:
@@ -52,7 +97,7 @@ def require(name: str, expected: str, holds: Callable[..., Any], value: Any, *co
     """Check `holds(value, *context)` elementwise, and return where it is true.
 
     Concrete arguments are checked with NumPy, and a failure raises `ValueError`. For traced ones
-    the caller must neutralise the failures, and the message appears only under `checkify`.
+    the caller must neutralise the failures, and the message appears only under `checkified`.
     `holds` must use operators and array methods alone, so that it serves both.
     """
     message = f"{name}: expected {expected}"
@@ -104,20 +149,32 @@ def check_divides(name: str, parts: int, whole: int) -> None:
 
 
 def check_shape(name: str, value: Any, *allowed: Shape) -> Any:
-    """Return `value` as an array if it has one of the allowed shapes."""
-    array = as_array(name, value)
+    """Return `as_array(value)` if it has one of the allowed shapes."""
+    return as_array(name, _with_shape(name, view_array(name, value), allowed))
+
+
+def _with_shape(name: str, array: Any, allowed: tuple[Shape, ...]) -> Any:
     if array.shape not in allowed:
         expected = " or ".join(map(str, dict.fromkeys(allowed)))
         raise ValueError(f"{name}: expected shape {expected}, got {array.shape}")
     return array
 
 
+def declared_type(field: dataclasses.Field[Any]) -> Any:
+    """A field's type. A number's is seen even under `from __future__ import annotations`."""
+    return _SPELLED_TYPES.get(field.type, Any) if isinstance(field.type, str) else field.type
+
+
 def check_number_fields(node: Any, batch_shape: Shape, advice: str) -> None:
     """Check that the fields of a dataclass that are declared as numbers hold one each."""
     for field in dataclasses.fields(node):
         value = getattr(node, field.name)
-        if field.type in (int, float, int | None) and field.metadata.get("pytree_node", True):
-            shape = batch_shape if value is None else as_array(field.name, value).shape
+        if not field.metadata.get("pytree_node", True):
+            continue
+        if isinstance(value, np.ndarray):
+            as_array(field.name, value)
+        if value is not None and declared_type(field) in (int, float, int | None, float | None):
+            shape = as_array(field.name, value).shape
             if shape != batch_shape:
                 raise ValueError(
                     f"{field.name}: expected shape {batch_shape}, got {shape}; {advice}"
@@ -134,9 +191,9 @@ def check_outputs(name: str, outputs: Any, *parts: str) -> tuple[Any, ...]:
 
 def leading_shape(name: str, value: Any, item_shape: Shape) -> Shape:
     """Return the axes that `value` has in front of `item_shape`, with which it must end."""
-    array = as_array(name, value)
+    array = view_array(name, value)
     leading = array.shape[: max(array.ndim - len(item_shape), 0)]
-    check_shape(name, array, (*leading, *item_shape))
+    _with_shape(name, array, ((*leading, *item_shape),))
     return leading
 
 
@@ -155,7 +212,7 @@ def _check_concrete(expected: str, holds: Callable[[Any], Any]) -> Callable[...,
             if type(value) in (int, float) and holds(value):
                 continue  # The usual case, at a tenth of NumPy's cost.
             if is_concrete(value):
-                require(name, expected, holds, as_array(name, value))
+                require(name, expected, holds, view_array(name, value))
 
     return check
 
@@ -167,6 +224,8 @@ check_positive = _check_concrete("a finite value above 0", lambda x: (x > 0) & (
 """Require each keyword argument to be finite and above 0."""
 check_limit = _check_concrete("a value of 0 or more", lambda x: x >= 0)
 """Require each keyword argument to be 0 or more; infinity stands for no limit."""
+check_threshold = _check_concrete("a value above 0, or inf for no limit", lambda x: x > 0)
+"""Require each keyword argument to be above 0; infinity stands for no limit."""
 check_non_negative = _check_concrete(
     "a finite value of 0 or more", lambda x: (x >= 0) & (x < math.inf)
 )

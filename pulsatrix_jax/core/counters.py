@@ -1,4 +1,4 @@
-"""Counters that cannot overflow."""
+"""Counts that cannot overflow, and sums that do not stall."""
 
 from typing import Any
 
@@ -11,3 +11,10 @@ from pulsatrix_jax.core.checks import MAX_SIZE
 def saturating_add(count: Array, amount: Any) -> Array:
     """Add to an int32 count, which stops at 2**31 - 1."""
     return jnp.minimum(count, MAX_SIZE - amount) + amount
+
+
+def compensated_add(total: Array, residual: Array, amount: Any) -> tuple[Array, Array]:
+    """Kahan's sum. Gives the new total, and as its `residual` what rounding left out of it."""
+    amount = amount + residual
+    new = total + amount
+    return new, amount - (new - total)

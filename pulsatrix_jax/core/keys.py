@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pulsatrix_jax.core.checks import check_size, check_sizes, is_concrete
+from pulsatrix_jax.core.checks import as_array, check_size, check_sizes, is_concrete
 from pulsatrix_jax.core.fusion import materialize
 from pulsatrix_jax.core.loops import scan
 from pulsatrix_jax.core.types import Shape
 
 _THREEFRY, _PHILOX = "threefry2x32", "philox4x32"
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)
 
 
 def key_from_seed(seed: Any = 42) -> Array:
@@ -45,10 +46,18 @@ def fast_key(key: Array) -> Array:
 
     On CPU every threefry call is a loop of its own, while Philox fuses with its neighbours.
     """
-    _check_key(key)
+    key = _checked(key)
     if jax.random.key_impl(key) != _THREEFRY or _lacks_mulhi():
         return key
     return jax.random.wrap_key_data(jax.random.key_data(key), impl=_PHILOX)
+
+
+def as_threefry(key: Array) -> Array:
+    """A typed threefry key, from a key of any kind."""
+    words = _words(key)
+    if jax.random.key_impl(key) != _THREEFRY:
+        words = jax.random.bits(key, (2,), jnp.uint32)
+    return jax.random.wrap_key_data(words, impl=_THREEFRY)
 
 
 def fast_split(key: Array, shape: int | Shape = 2) -> Array:
@@ -66,8 +75,7 @@ def fast_split(key: Array, shape: int | Shape = 2) -> Array:
 
 
 def _words(key: Array) -> Array:
-    _check_key(key)
-    if (words := jax.random.key_data(key)).ndim != 1:
+    if (words := jax.random.key_data(_checked(key))).ndim != 1:
         raise ValueError(f"key: expected one key, got shape {words.shape[:-1]}; use jax.vmap")
     return words
 
@@ -75,7 +83,7 @@ def _words(key: Array) -> Array:
 @functools.partial(jax.jit, inline=True)
 def _children(words: Array, numbers: Array) -> tuple[Array, Array]:
     # Three Feistel rounds. The number enters after the first, which sets neighbouring seeds apart.
-    left = words[0] ^ _scramble(words[1] + np.uint32(0x9E3779B9))
+    left = words[0] ^ _scramble(words[1] + _GOLDEN_RATIO)
     right = words[1] + _scramble(left) + numbers
     return left ^ _scramble(right), right
 
@@ -102,10 +110,10 @@ def few_uniforms(key: Array, count: int, low: Any, high: Any) -> list[Array]:
     words = _words(key)
     if len(words) != 2:
         words = jax.random.bits(key, (2,), jnp.uint32)
-    return [
-        low + (high - low) * 2.0**-24 * (_children(words, np.uint32(n))[0] >> 8).astype(float)
-        for n in range(count)
-    ]
+    # One scrambling leaves the bits of consecutive numbers related, so these lie far apart.
+    numbers = np.arange(count, dtype=np.uint32) * _GOLDEN_RATIO
+    bits = (_children(words, number)[0] >> 8 for number in numbers)
+    return [low + (high - low) * 2.0**-24 * x.astype(float) for x in bits]
 
 
 def random_indices(key: Array, count: int, bound: Array) -> Array:
@@ -156,9 +164,10 @@ def _lacks_mulhi() -> bool:
     return jax.__version_info__ < (0, 12, 2) and jax.device_count() > 1
 
 
-def _check_key(key: Any) -> None:
+def _checked(key: Any) -> Array:
     if not isinstance(key, Array | np.ndarray) or not (key.shape or _is_key(key)):
         raise ValueError(f"key: expected a JAX key, such as key_from_seed(0), got {key!r:.80}")
+    return as_array("key", key)
 
 
 def _is_key(value: Any) -> bool:

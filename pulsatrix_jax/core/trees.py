@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pulsatrix_jax.core.checks import as_array
 from pulsatrix_jax.core.types import PyTree
 
 
@@ -35,5 +36,5 @@ def strongly_typed(tree: PyTree) -> PyTree:
 
 def widen(array: Any) -> Any:
     """Return an array as float32, unless it is float64."""
-    array = jnp.asarray(array)
+    array = jnp.asarray(as_array("input", array))
     return array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)

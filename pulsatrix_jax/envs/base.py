@@ -75,6 +75,10 @@ class Environment(Polymorphic, abc.ABC):
         """Return which discrete actions are allowed at one observation, or None if all are."""
         return None
 
+    def is_truncated(self, physics: PyTree) -> Any:
+        """Whether the task cuts its episode short here. A `max_steps` replaces this rule."""
+        return False
+
     def physics_from(self, initial_state: Array) -> PyTree:
         """Turn one `initial_state` of `reset_to` into physics. By default they are the same."""
         return initial_state

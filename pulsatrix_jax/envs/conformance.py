@@ -16,6 +16,7 @@ from pulsatrix_jax.core.transition import Transition
 from pulsatrix_jax.envs.base import Environment, check_environment
 from pulsatrix_jax.envs.rollout import rollout
 from pulsatrix_jax.envs.vector import VectorEnv
+from pulsatrix_jax.envs.wrappers import Wrapper
 
 NUM_ENVS = 16
 
@@ -123,10 +124,16 @@ def _check_steps(env: Environment, steps: Transition, masks: Any) -> None:
     if not np.isfinite(steps.reward).all():
         where = steps.observation[~np.isfinite(steps.reward)][0]
         raise _fault(env, f"dynamics gave a reward that is not finite at {where}")
-    # One episode may end at the limit by chance; many do not.
-    if steps.truncated.sum() >= NUM_ENVS // 2 and steps.terminated[steps.truncated].all():
+    # One episode may end at the limit by chance; many do not. An adapter's own limit is not the
+    # user's to mend, and some packages set it to where the task ends.
+    at_limit = steps.terminated[steps.truncated]
+    if _has_max_steps(env) and len(at_limit) >= NUM_ENVS // 2 and at_limit.all():
         raise _fault(
             env,
             "all episodes that reach max_steps terminate there. A time limit is no termination: "
             "leave it to max_steps, or set max_steps=None if the task truly ends there",
         )
+
+
+def _has_max_steps(env: Environment) -> bool:
+    return env.max_steps is not None or (isinstance(env, Wrapper) and _has_max_steps(env.env))

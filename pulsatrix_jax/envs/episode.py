@@ -9,7 +9,8 @@ from flax import struct
 from jax import Array
 
 from pulsatrix_jax.core import checks, trees
-from pulsatrix_jax.core.counters import saturating_add
+from pulsatrix_jax.core.counters import compensated_add, saturating_add
+from pulsatrix_jax.core.nans import nan_unless
 from pulsatrix_jax.core.types import PyTree, Shape
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class Episode(struct.PyTreeNode):
     physics: PyTree
     length: Array
     total_reward: Array
+    reward_residual: Array
+    """What rounding has left out of `total_reward`."""
 
 
 def check_actions(
@@ -60,13 +63,14 @@ def check_actions(
 def start_episode(env: "Environment", key: Array) -> Episode:
     """Start one episode."""
     physics = trees.strongly_typed(env.initial_physics(key))
-    return Episode(physics, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32))
+    zero = jnp.zeros((), jnp.float32)
+    return Episode(physics, jnp.zeros((), jnp.int32), zero, zero)
 
 
 def start_episode_at(env: "Environment", initial_state: Array) -> Episode:
     """Start one episode in a given state, with the dtypes that any other would have."""
     example = start_episode(env, jax.random.key(0))
-    physics = env.physics_from(initial_state.reshape(env.observation_space.shape))
+    physics = env.physics_from(jnp.reshape(initial_state, env.observation_space.shape))
     if jax.tree.map(jnp.shape, physics) != jax.tree.map(jnp.shape, example.physics):
         raise ValueError(
             f"reset_to: {type(env).__name__} must define physics_from, "
@@ -103,18 +107,23 @@ def advance_episode(
     # Without the barrier, the compiler repeats the dynamics for each use of their results.
     physics, reward, terminated = jax.lax.optimization_barrier((physics, reward, terminated))
 
-    reward = jnp.where(valid, reward, jnp.nan)
+    reward = nan_unless(valid, reward)
     episode = Episode(
-        physics=trees.where(valid, physics, episode.physics),
-        length=saturating_add(episode.length, 1),
-        total_reward=episode.total_reward + reward,
+        trees.where(valid, physics, episode.physics),
+        saturating_add(episode.length, 1),
+        *compensated_add(episode.total_reward, episode.reward_residual, reward),
     )
-    truncated = jnp.asarray(False)
-    if env.time_limit is not None:
-        truncated = episode.length >= jnp.asarray(env.time_limit).astype(jnp.int32)
-    return episode, StepResult(
-        observe_physics(env, episode.physics), reward, terminated | ~valid, truncated
-    )
+    observation, truncated = observe_physics(env, episode.physics), is_truncated(env, episode)
+    return episode, StepResult(observation, reward, terminated | ~valid, truncated)
+
+
+def is_truncated(env: "Environment", episode: Episode) -> Array:
+    """Whether an episode has run out of time, or is cut short by its task."""
+    own = False if env.max_steps is not None else env.is_truncated(episode.physics)
+    truncated = jnp.asarray(checks.check_flags(f"{type(env).__name__}.is_truncated", own, ()))
+    if env.time_limit is None:
+        return truncated
+    return truncated | (episode.length >= jnp.asarray(env.time_limit).astype(jnp.int32))
 
 
 def _like_before(name: str, physics: PyTree, before: PyTree) -> PyTree:

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from pulsatrix_jax.core import checks, trees
 from pulsatrix_jax.core.loops import scan
+from pulsatrix_jax.core.nans import nan_unless
 from pulsatrix_jax.core.spaces import Box, Discrete
 from pulsatrix_jax.envs import scenes
 from pulsatrix_jax.envs.base import Environment
@@ -88,7 +89,7 @@ class HyperGrid(Environment):
         action, valid = self.action_space.check_actions(action, moved.shape[:-1])
         undone = (moved & jax.nn.one_hot(action.astype(np.int32), self.ndim, dtype=bool)).any(-1)
         log_prob = jnp.where(undone, -jnp.log(moved.sum(-1, dtype=jnp.float32)), -jnp.inf)
-        return jnp.where(valid, jnp.where(action == self.ndim, 0, log_prob), jnp.nan)
+        return nan_unless(valid, jnp.where(action == self.ndim, 0, log_prob))
 
     def log_partition(self) -> Array:
         """The log of the sum of all rewards, in closed form, so any size of grid works."""

@@ -68,6 +68,7 @@ def recurrent_rollout(
     if not isinstance(envs, VectorEnv):
         raise ValueError(f"envs: expected a VectorEnv(env, num_envs), got {type(envs).__name__}")
     envs.check_state(state)
+    memory = checks.as_arrays("memory", memory)
     on_cpu = jax.default_backend() == "cpu"
     if unroll is None:
         unroll = 1 if on_cpu else ACCELERATOR_UNROLL

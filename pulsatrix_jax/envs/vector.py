@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from pulsatrix_jax.core import checks, trees
 from pulsatrix_jax.core.keys import fast_split
+from pulsatrix_jax.core.nans import mean_if_any
 from pulsatrix_jax.core.spaces import Space
 from pulsatrix_jax.core.transition import Transition
 from pulsatrix_jax.envs.base import Environment, check_environment, draw_physics
@@ -42,8 +43,11 @@ class VectorState(struct.PyTreeNode):
 
     @property
     def mean_return(self) -> Array:
-        """The mean `last_return` of the instances that have one; NaN while none has."""
-        return self.last_return.mean(-1, where=self.last_length > 0)
+        """The mean `last_return` of the instances that have one.
+
+        While none has, it is NaN, or -inf under `jax_debug_nans`.
+        """
+        return mean_if_any(self.last_return.sum(-1), (self.last_length > 0).sum(-1))
 
 
 class StepNoise(struct.PyTreeNode):
@@ -94,7 +98,11 @@ class VectorEnv(struct.PyTreeNode):
 
     def valid_actions_mask(self, observations: Array) -> Array | None:
         """Return the allowed actions as `[num_envs, action_dim]`, or None if all are allowed."""
-        return _masks(self, observations) if self.env.has_mask else None
+        return (
+            _masks(self, checks.as_array("observations", observations))
+            if self.env.has_mask
+            else None
+        )
 
     def reset(self, key: Array) -> tuple[VectorState, Array]:
         """Start an episode in every instance. Gives `(state, observations)`."""

@@ -66,6 +66,9 @@ class Wrapper(Environment):
     def dynamics(self, key: Array, physics: PyTree, action: Array) -> tuple[PyTree, Any, Any]:
         return self.env.dynamics(key, physics, action)
 
+    def is_truncated(self, physics: PyTree) -> Any:
+        return self.env.max_steps is None and self.env.is_truncated(physics)
+
     def observe(self, physics: PyTree) -> Array:
         return self.env.observe(physics)
 
@@ -90,11 +93,12 @@ class RescaleAction(Wrapper):
 
     def rescale(self, actions: Array) -> Array:
         """Turn actions, with any leading axes, into those of `env`."""
-        space = self._inner_space
+        space, actions = self._inner_space, trees.widen(actions)
         low, high = (
-            jnp.broadcast_to(jnp.float32(b), actions.shape) for b in (space.low, space.high)
+            jnp.broadcast_to(jnp.asarray(b, actions.dtype), actions.shape)
+            for b in (space.low, space.high)
         )
-        return ((high + low) / 2 + actions * (high - low) / 2).clip(low, high)
+        return (high / 2 + low / 2 + actions * (high / 2 - low / 2)).clip(low, high)
 
     def dynamics(self, key: Array, physics: PyTree, action: Array) -> tuple[PyTree, Any, Any]:
         return self.env.dynamics(key, physics, self.rescale(action))
@@ -166,6 +170,9 @@ class FrameStack(Wrapper):
             [physics.frames[1:], observe_physics(self.env, trees.strongly_typed(inner))[None]]
         )
         return Stacked(inner, frames), reward, terminated
+
+    def is_truncated(self, physics: Stacked) -> Any:
+        return super().is_truncated(physics.inner)
 
     def observe(self, physics: Stacked) -> Array:
         return physics.frames

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.keys import fast_draw
+from pulsatrix_jax.core.nans import nan_unless
 from pulsatrix_jax.core.nodes import Polymorphic
 from pulsatrix_jax.core.reductions import max_last, min_last, sum_last
 from pulsatrix_jax.core.trees import widen
@@ -67,7 +68,7 @@ class Categorical(Distribution):
         return fast_draw(jax.random.gumbel, key, jnp.shape(self.logits), jnp.float32)
 
     def sample_from(self, noise: Array) -> Array:
-        return _best(self._shifted() + noise)
+        return _best(_perturbed(self._shifted(), noise))
 
     def mode(self) -> Array:
         return _best(_masked(self.logits, self.mask))
@@ -95,6 +96,10 @@ def _masked(scores: Array, mask: Array | None) -> Array:
     return jnp.where(jnp.broadcast_to(mask, scores.shape), scores, -jnp.inf)
 
 
+def _perturbed(log_probs: Array, noise: Array) -> Array:
+    return log_probs + widen(noise).astype(log_probs.dtype)
+
+
 def _best(scores: Array) -> Array:
     top, indices = max_last(scores), lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
     first = min_last(jnp.where(scores == top[..., None], indices, scores.shape[-1]))
@@ -110,10 +115,11 @@ def select(per_action: Array, actions: Any) -> Array:
     if checks.is_concrete(actions):
         checks.require_index("actions", actions, count)
     # A one-hot sum fuses with its neighbours, and its gradient needs no scatter.
-    index = jnp.asarray(actions, jnp.float32).reshape(per_action.shape[:-1])
-    chosen = index[..., None] == lax.broadcasted_iota(jnp.float32, per_action.shape, index.ndim)
+    dtype = jnp.float32 if jnp.issubdtype(actions.dtype, jnp.floating) else jnp.int32
+    index = jnp.asarray(actions, dtype).reshape(per_action.shape[:-1])
+    chosen = index[..., None] == lax.broadcasted_iota(dtype, per_action.shape, index.ndim)
     valid = (index >= 0) & (index < count) & (index == jnp.floor(index))
-    return jnp.where(valid, sum_last(jnp.where(chosen, per_action, 0)), jnp.nan)
+    return nan_unless(valid, sum_last(jnp.where(chosen, per_action, 0)))
 
 
 class Gaussian(Distribution):
@@ -126,20 +132,22 @@ class Gaussian(Distribution):
         return fast_draw(jax.random.normal, key, jnp.shape(self.mean), widen(self.mean).dtype)
 
     def sample_from(self, noise: Array) -> Array:
-        return widen(self.mean) + jnp.exp(self._log_std()) * noise
+        return widen(self.mean) + jnp.exp(self._log_std()) * widen(noise)
 
     def mode(self) -> Array:
-        return self.mean
+        return checks.as_array("mean", self.mean)
 
     def log_prob(self, actions: Any) -> Array:
         actions = checks.check_shape("actions", actions, jnp.shape(self.mean))
-        log_std = self._log_std()
-        z = (widen(actions) - widen(self.mean)) * jnp.exp(-log_std)
-        return -sum_last(z**2 / 2 + log_std + math.log(2 * math.pi) / 2)
+        deviations = widen(actions) - widen(self.mean)
+        return self._log_prob_of_noise(deviations * jnp.exp(-self._log_std()))
 
     def entropy(self) -> Array:
         """`sum(log_std + log(2 pi e) / 2)`."""
         return sum_last(self._log_std() + math.log(2 * math.pi * math.e) / 2)
+
+    def _log_prob_of_noise(self, noise: Array) -> Array:
+        return -sum_last(noise**2 / 2 + self._log_std() + math.log(2 * math.pi) / 2)
 
     def _log_std(self) -> Array:
         shape = jnp.shape(self.mean)
@@ -160,28 +168,31 @@ class TanhGaussian(Distribution):
         return jnp.tanh(self._gaussian.sample_from(noise))
 
     def mode(self) -> Array:
-        return jnp.tanh(self.mean)
+        return jnp.tanh(self._gaussian.mode())
 
     def sample_with_log_prob(self, key: Array) -> tuple[Array, Array]:
         """Draw differentiable actions and their log-densities, exact even where tanh saturates."""
-        raw = self._gaussian.sample(key)
-        return jnp.tanh(raw), self._log_prob_of_raw(raw)
+        noise = self.noise(key)
+        raw = self._gaussian.sample_from(noise)
+        # The noise cannot be had back from `raw`, where a small one is rounded away.
+        return jnp.tanh(raw), self._gaussian._log_prob_of_noise(noise) - _log_tanh_slope(raw)
 
     def log_prob(self, actions: Any) -> Array:
         """An action of exactly 1 or -1 counts as the nearest float inside, to stay finite."""
         actions = widen(checks.check_shape("actions", actions, jnp.shape(self.mean)))
         edge = 1 - jnp.finfo(actions.dtype).eps
-        log_prob = self._log_prob_of_raw(jnp.arctanh(actions.clip(-edge, edge)))
+        raw = jnp.arctanh(actions.clip(-edge, edge))
+        log_prob = self._gaussian.log_prob(raw) - _log_tanh_slope(raw)
         return jnp.where((abs(actions) > 1).any(-1), -jnp.inf, log_prob)
-
-    def _log_prob_of_raw(self, raw: Array) -> Array:
-        # log(1 - tanh(x)**2), in a form that does not cancel to log(0).
-        log_slope = 2 * (math.log(2) - jnp.logaddexp(raw, -raw))
-        return self._gaussian.log_prob(raw) - sum_last(log_slope)
 
     @property
     def _gaussian(self) -> Gaussian:
         return Gaussian(self.mean, self.log_std)
+
+
+def _log_tanh_slope(raw: Array) -> Array:
+    """`sum(log(1 - tanh(raw)**2))`, in a form that does not cancel to log(0)."""
+    return sum_last(2 * (math.log(2) - jnp.logaddexp(raw, -raw)))
 
 
 class EpsilonGreedy(Distribution):
@@ -201,7 +212,8 @@ class EpsilonGreedy(Distribution):
         checks.check_fraction(epsilon=self.epsilon)
         q_values = _masked(self.q_values, self.mask)
         epsilon = checks.check_shape("epsilon", self.epsilon, (), q_values.shape[:-1])
-        epsilon = jnp.asarray(epsilon, q_values.dtype)[..., None] if epsilon.ndim else self.epsilon
+        epsilon = jnp.asarray(epsilon, q_values.dtype)
+        epsilon = epsilon[..., None] if epsilon.ndim else epsilon
         best = (q_values == max_last(q_values)[..., None]).astype(q_values.dtype)
         uniform = Categorical(jnp.zeros_like(q_values), self.mask).probs
         greedy = best / sum_last(best)[..., None]
@@ -211,7 +223,7 @@ class EpsilonGreedy(Distribution):
         return Categorical(self.q_values).noise(key)
 
     def sample_from(self, noise: Array) -> Array:
-        return _best(jnp.log(self.probs) + noise)
+        return _best(_perturbed(jnp.log(self.probs), noise))
 
     def mode(self) -> Array:
         return _best(_masked(self.q_values, self.mask))

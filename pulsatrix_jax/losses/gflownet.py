@@ -3,11 +3,11 @@
 Per-step inputs are `[T, ...]`, padded as `sample_episodes` pads them, with `mask` marking the real
 steps. Step `t` goes from `s[t]` to `s[t + 1]`: `forward_log_probs[t]` is log P_F(s[t + 1] | s[t]),
 `backward_log_probs[t]` is log P_B(s[t] | s[t + 1]), and `log_flows[t]` is log F(s[t]). The flow
-after an episode's last step is its reward, and `log_rewards` has one entry per episode.
+after an episode's last step is its reward. `log_rewards` has one per episode, and no gradient.
 """
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
@@ -67,7 +67,7 @@ def subtrajectory_balance_loss(
 
     It takes time in proportion to `T`, not `T**2`.
     """
-    checks.check_shape("lambda_", lambda_, ())
+    lambda_ = checks.check_shape("lambda_", lambda_, ())
     checks.check_fraction(lambda_=lambda_)
     errors, real = _step_errors(log_flows, forward_log_probs, backward_log_probs, log_rewards, mask)
     decay, continues = jnp.asarray(lambda_, errors.dtype), real & following(real)
@@ -93,7 +93,7 @@ def _step_errors(
         forward_log_probs=forward_log_probs,
         backward_log_probs=backward_log_probs,
     )
-    real = jnp.asarray(mask).astype(bool)
+    real = jnp.asarray(checks.check_flags("mask", mask, flows.shape))
     next_flows = jnp.where(
         following(real), following(flows), _per_episode(log_rewards, flows)[None]
     )
@@ -101,4 +101,5 @@ def _step_errors(
 
 
 def _per_episode(log_rewards: ArrayLike, per_step: Array) -> Array:
-    return widen(checks.check_shape("log_rewards", log_rewards, per_step.shape[1:]))
+    log_rewards = checks.check_shape("log_rewards", log_rewards, per_step.shape[1:])
+    return lax.stop_gradient(widen(log_rewards))

@@ -14,7 +14,7 @@ def aligned(mask: Any, **per_sample: Any) -> list[Array]:
 
     Values of shape `[n, 1]` against targets of shape `[n]` would otherwise broadcast silently.
     """
-    shape = checks.as_array(*next(iter(per_sample.items()))).shape
+    shape = checks.view_array(*next(iter(per_sample.items()))).shape
     real = True if mask is None else checks.check_flags("mask", mask, shape)
     return [
         jnp.where(real, widen(checks.check_shape(name, x, shape)), 0)

@@ -30,10 +30,11 @@ def clipped_surrogate_loss(
     ratio = exp(log_probs - old_log_probs)
     loss  = -min(ratio * advantages, clip(ratio, 1 - clip, 1 + clip) * advantages)
     """
-    checks.check_limit(clip=checks.check_shape("clip", clip, ()))
+    clip = checks.check_shape("clip", clip, ())
+    checks.check_limit(clip=clip)
     new, old, gain = aligned(
         mask, log_probs=log_probs, old_log_probs=old_log_probs, advantages=advantages
     )
     old, gain = lax.stop_gradient((old, gain))
-    ratio = importance_ratio(old, new)
+    ratio, clip = importance_ratio(old, new), jnp.asarray(clip, new.dtype)
     return -jnp.minimum(ratio * gain, ratio.clip(1 - clip, 1 + clip) * gain)

@@ -3,6 +3,7 @@
 Q-values have a first axis of critics.
 """
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -29,14 +30,14 @@ def soft_q_loss(
         None, rewards=rewards, discounts=discounts, next_log_probs=next_log_probs
     )
     next_q = _per_critic("next_q_values", next_q_values, reward)
-    target = bootstrapped(reward, discount, next_q.min(0) - _scalar(temperature) * log_prob)
+    target = bootstrapped(reward, discount, next_q.min(0) - _entropy_term(temperature, log_prob))
     return ((_per_critic("q_values", q_values, reward) - target[None]) ** 2 / 2).sum(0)
 
 
 def soft_policy_loss(*, q_values: ArrayLike, log_probs: ArrayLike, temperature: ArrayLike) -> Array:
     """The actor's loss, `temperature * log_probs - min(q_values)`, at a differentiable sample."""
     (log_prob,) = aligned(None, log_probs=log_probs)
-    return _scalar(temperature) * log_prob - _per_critic("q_values", q_values, log_prob).min(0)
+    return _entropy_term(temperature, log_prob) - _per_critic("q_values", q_values, log_prob).min(0)
 
 
 def temperature_loss(
@@ -45,8 +46,10 @@ def temperature_loss(
     """`-log_temperature * (log_probs + target_entropy)`: it steers entropy to the target."""
     (log_prob,) = aligned(None, log_probs=log_probs)
     log_temperature = checks.check_shape("log_temperature", log_temperature, ())
-    checks.check_shape("target_entropy", target_entropy, (), log_prob.shape)
-    return -widen(log_temperature) * lax.stop_gradient(log_prob + target_entropy)
+    target = checks.check_shape("target_entropy", target_entropy, (), log_prob.shape)
+    return -widen(log_temperature) * lax.stop_gradient(
+        log_prob + jnp.asarray(target, log_prob.dtype)
+    )
 
 
 def _per_critic(name: str, q_values: ArrayLike, like: Array) -> Array:
@@ -58,6 +61,7 @@ def _per_critic(name: str, q_values: ArrayLike, like: Array) -> Array:
     return q
 
 
-def _scalar(temperature: ArrayLike) -> Array:
+def _entropy_term(temperature: ArrayLike, log_prob: Array) -> Array:
     checks.check_non_negative(temperature=temperature)
-    return lax.stop_gradient(checks.check_shape("temperature", temperature, ()))
+    temperature = jnp.asarray(checks.check_shape("temperature", temperature, ()), log_prob.dtype)
+    return lax.stop_gradient(temperature) * log_prob

@@ -5,6 +5,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.nans import nan_unless
 from pulsatrix_jax.core.trees import widen
 from pulsatrix_jax.losses.distributions import Categorical, select
 from pulsatrix_jax.losses.inputs import aligned, bootstrapped
@@ -18,7 +19,8 @@ def value_loss(
     mask: ArrayLike | None = None,
 ) -> Array:
     """`error**2 / 2` for `error = values - targets`, going on linearly past `huber_delta`."""
-    checks.check_limit(huber_delta=checks.check_shape("huber_delta", huber_delta, ()))
+    huber_delta = checks.check_shape("huber_delta", huber_delta, ())
+    checks.check_threshold(huber_delta=huber_delta)
     estimate, target = aligned(mask, values=values, targets=targets)
     error = estimate - lax.stop_gradient(target)
     delta = jnp.asarray(huber_delta, error.dtype)
@@ -70,7 +72,7 @@ def double_q_loss(
 
     error = rewards + discounts * next_q_values[argmax(next_online_q_values)] - q_values[actions]
     """
-    q_values = widen(q_values)
+    q_values = widen(checks.as_array("q_values", q_values))
     next_q_values = widen(checks.check_shape("next_q_values", next_q_values, q_values.shape))
     online = checks.check_shape("next_online_q_values", next_online_q_values, q_values.shape)
     best = Categorical(online, next_action_mask).mode()
@@ -80,7 +82,7 @@ def double_q_loss(
         q_values=select(q_values, actions),
         rewards=rewards,
         discounts=discounts,
-        next_q_values=jnp.where(best < 0, jnp.nan, next_best),
+        next_q_values=nan_unless(best >= 0, next_best),
     )
     target = bootstrapped(reward, discount, next_value)
     return value_loss(values=chosen, targets=target, huber_delta=huber_delta), target - chosen

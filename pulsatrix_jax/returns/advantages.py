@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.shards import shard_mean
+from pulsatrix_jax.core.moments import centre
 from pulsatrix_jax.core.trees import widen
 from pulsatrix_jax.returns.recurrence import following
 from pulsatrix_jax.returns.steps import Steps, estimate, importance_ratio, td_error
@@ -118,13 +118,12 @@ def _vtrace(
 
 
 def standardize(advantages: ArrayLike, mask: ArrayLike | None = None) -> Array:
-    """Shift and scale to mean 0 and standard deviation 1 over `mask`. Other entries give 0."""
+    """Shift and scale to mean 0 and standard deviation 1 over `mask`.
+
+    Other entries give 0, and so do equal values.
+    """
     advantages = widen(checks.as_array("advantages", advantages))
-    real = True if mask is None else checks.check_flags("mask", mask, advantages.shape)
-    count = shard_mean(jnp.broadcast_to(real, advantages.shape).sum(dtype=advantages.dtype))
-
-    def mean(values: Array) -> Array:
-        return shard_mean(jnp.where(real, values, 0).sum()) / jnp.where(count > 0, count, 1)
-
-    centred = jnp.where(real, advantages - mean(advantages), 0)
-    return centred / jnp.sqrt(mean(centred**2) + 1e-16)
+    if mask is not None:
+        mask = jnp.ravel(checks.check_flags("mask", mask, advantages.shape))
+    *_, centred, variance = centre(advantages.ravel(), mask)
+    return (centred / jnp.sqrt(variance + 1e-16)).reshape(advantages.shape)

@@ -52,7 +52,7 @@ def estimate(
     `per_step` arrays have the shape of its "rewards", and `coefficients` that shape or none.
     `flags` are `(terminated, truncated, mask)`.
     """
-    shape = checks.as_array("rewards", per_step["rewards"]).shape
+    shape = checks.view_array("rewards", per_step["rewards"]).shape
     if not shape or not shape[0]:
         raise ValueError(f"rewards: expected at least one step on axis 0, got shape {shape}")
     per_step = {name: checks.check_shape(name, x, shape) for name, x in per_step.items()}

@@ -65,7 +65,7 @@ def discounted_returns(
     """
     checks.check_fraction(gamma=gamma)
     if next_values is None:
-        next_values = jnp.zeros(checks.as_array("rewards", rewards).shape, jnp.float32)
+        next_values = jnp.zeros(checks.view_array("rewards", rewards).shape, jnp.float32)
     return estimate(
         _discounted_returns,
         per_step={"rewards": rewards, "next_values": next_values},
@@ -140,8 +140,8 @@ def q_lambda(
     `next_q_values` has a last axis of actions. For Watkins's variant, pass a `lambda_[t]` that is
     0 where the action at `t + 1` was not greedy.
     """
-    next_q_values = checks.as_array("next_q_values", next_q_values)
-    shape = (*checks.as_array("rewards", rewards).shape, *(next_q_values.shape[-1:] or (1,)))
+    next_q_values = checks.view_array("next_q_values", next_q_values)
+    shape = (*checks.view_array("rewards", rewards).shape, *(next_q_values.shape[-1:] or (1,)))
     next_q_values = jnp.asarray(checks.check_shape("next_q_values", next_q_values, shape))
     if stop_gradient:
         next_values = max_last(next_q_values)

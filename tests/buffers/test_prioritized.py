@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.experimental import checkify
 from scipy.stats import chisquare
 
 import pulsatrix_jax as pj
@@ -157,7 +156,7 @@ def test_bad_priorities_raise_or_are_dropped_and_counted(bad):
     buffer, arguments = holding([7, 8], 4), (first_lap([0, 1]), jnp.array([bad, 3]))
     with pytest.raises(ValueError, match="priorities"):
         buffer.update_priorities(*arguments)
-    assert "priorities" in checkify.checkify(update)(buffer, *arguments)[0].get()
+    assert "priorities" in pj.checkified(update)(buffer, *arguments)[0].get()
     buffer = update(buffer, *arguments)
     assert (buffer.rejected_updates, buffer.max_priority) == (1, 3)
     assert leaves(buffer).tolist() == [1, 3, 0, 0]

@@ -210,3 +210,12 @@ def test_the_largest_ring_wraps_without_overflow(mask):
     assert slots == [(capacity - 7 + i) % capacity for i in range(24)]
     assert cursor.size == capacity
     assert cursor.slots(jnp.arange(24)).tolist() == slots[::-1]
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4, jnp.float4_e2m1fn, jnp.float8_e4m3fn])
+def test_leaves_narrower_than_a_word_are_stored(dtype, tmp_path):
+    items = {"one": jnp.array([1, 6], dtype), "row": jnp.array([[0, 1, 2], [3, 4, 6]], dtype)}
+    buffer = pj.ReplayBuffer.like(jax.tree.map(lambda x: x[0], items), 3).add(items)
+    pj.save(tmp_path, buffer)
+    contents = jax.tree.map(lambda x: (x.dtype, x.tolist()), pj.load(tmp_path, buffer).contents())
+    assert contents == jax.tree.map(lambda x: (x.dtype, x.tolist()), items)

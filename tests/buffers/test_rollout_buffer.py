@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.experimental import checkify
 
 import pulsatrix_jax as pj
 from tests.helpers import assert_close
@@ -116,7 +115,7 @@ def test_bad_indices_raise_or_write_nothing(step, env, name):
     with pytest.raises(ValueError, match=name):
         put(buffer, step, env)
     assert_close(jax.jit(put)(buffer, step, env), buffer)
-    assert name in checkify.checkify(jax.jit(put))(buffer, step, env)[0].get()
+    assert name in pj.checkified(jax.jit(put))(buffer, step, env)[0].get()
 
 
 @pytest.mark.parametrize("valid_steps", [-1, 3])

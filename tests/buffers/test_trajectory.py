@@ -35,6 +35,26 @@ def test_n_step_stops_at_an_episode_end(terminated, discount):
     assert (first.terminated, first.truncated) == (terminated, True)
 
 
+def test_no_sample_crosses_a_skipped_step():
+    steps = row(numbered(range(6), terminated=[0, 0, 1, 0, 0, 0]), np.s_[:, None])
+    buffer = pj.TrajectoryBuffer.like(numbered(0), 6, 1, pj.NStepPath(3, 0.5))
+    buffer = buffer.add(steps, np.arange(6) != 2)
+    assert not buffer.contents().done.any()
+    batch = jax.device_get(many(buffer))
+    seen = np.c_[batch.action, batch.next_observation, batch.discount]
+    seen = np.unique(np.c_[seen, batch.path_observations, batch.path_discounts], axis=0)
+    assert seen.tolist() == [
+        [0, 1.5, 0.25, 1, 1, 0.5, 0],
+        [1, 1.5, 0.5, 1, 1, 0, 0],
+        [3, 5.5, 0.125, 4, 5, 0.5, 0.25],
+        [4, 5.5, 0.25, 5, 5, 0.5, 0],
+        [5, 5.5, 0.5, 5, 5, 0, 0],
+    ]
+    # Steps that overwrite those before a gap do not inherit it.
+    assert many(buffer.add(steps.replace(terminated=False))).discount.min() == 0.125
+    assert len(np.unique(many(buffer.add(steps.replace(terminated=False))).next_observation)) == 4
+
+
 def test_windows_never_cross_the_write_head():
     batch = many(one_stream(pj.Window(3), 5, numbered(range(7))))
     windows = {
@@ -55,15 +75,22 @@ adds = st.lists(
 @given(adds)
 def test_matches_a_list_per_environment(view, frame_stack, adds):
     buffer = pj.TrajectoryBuffer.like(numbered(0), 8, 2, view, frame_stack=frame_stack)
-    streams = [[], []]
+    streams, before_gaps = [[], []], set()
+
+    def is_last(step):
+        return step.terminated or step.truncated or int(step.action) in before_gaps
+
     for index, (ends, mask) in enumerate(adds):
         ends = np.reshape(ends, (3, 2))
         steps = numbered(1 + 6 * index + np.arange(6).reshape(3, 2), ends & 1, ends & 2)
         buffer = buffer.add(steps, mask)
         for env, stream in enumerate(streams):
-            for step in (row(steps, (t, env)) for t in np.flatnonzero(mask)):
+            for step, is_kept in ((row(steps, (t, env)), mask[t]) for t in range(3)):
+                if not is_kept:
+                    before_gaps.update(int(step.action) for step in stream[-1:])
+                    continue
                 if frame_stack:
-                    fresh = not stream or stream[-1].terminated or stream[-1].truncated
+                    fresh = not stream or is_last(stream[-1])
                     older = [step.observation] * 2 if fresh else list(stream[-1].observation[1:])
                     seen = np.array([*older, step.observation, step.next_observation])
                     step = step.replace(observation=seen[:-1], next_observation=seen[1:])
@@ -75,7 +102,7 @@ def test_matches_a_list_per_environment(view, frame_stack, adds):
             path = []
             for step in stream[start : start + 3]:
                 path.append(step)
-                if step.terminated or step.truncated:
+                if is_last(step):
                     break
             expected[int(path[0].action)] = path
     assert buffer.size == len(expected)

@@ -85,3 +85,10 @@ def test_raw_keys_work():
     assert pj.CartPole().reset(jax.random.PRNGKey(3))[1].tolist() == (
         pj.CartPole().reset(jax.random.key(3))[1].tolist()
     )
+
+
+def test_the_coordinates_of_starts_are_independent(key):
+    _, starts = pj.VectorEnv(pj.CartPole(), 2**22).reset(key)
+    bits = ((np.asarray(starts, float) + 0.05) * 40960).astype(int).clip(0, 4095).T
+    pairs = [*itertools.combinations(bits, 2), (bits[0, ::2], bits[0, 1::2])]
+    assert min(stats.chisquare(np.bincount(a ^ b)).pvalue for a, b in pairs) > 1e-4

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import checkify
 
 import pulsatrix_jax as pj
 from tests.helpers import assert_close
@@ -51,19 +50,27 @@ def test_a_bad_action_raises_or_ends_the_episode(env, start, action, key):
     result = step(action)
     assert result.terminated and np.isnan(result.reward)
     assert result.observation.tolist() == start.tolist()
-    assert "action: expected" in checkify.checkify(step)(action)[0].get()
+    assert "action: expected" in pj.checkified(step)(action)[0].get()
 
 
-def test_drop_checkify_removes_only_the_message(key):
+def test_only_a_checkified_function_pays_for_messages(key):
     def step(action):
         return after(pj.CartPole(), action).reward
 
+    def speed(force, action):
+        return after(pj.ContinuousCartPole(force=force), action).observation[1]
+
     # Any effect would cost the jitted function its fast dispatch.
-    assert not jax.make_jaxpr(step)(2).effects
-    assert not jax.make_jaxpr(jax.vmap(pj.drop_checkify(step)))(np.arange(3)).effects
-    assert "mapped index 2: action" in jax.vmap(checkify.checkify(step))(np.arange(3))[0].get()
-    assert checkify.checkify(jax.jit(pj.drop_checkify(step)))(2)[0].get() is None
-    assert np.isnan(jax.jit(pj.drop_checkify(step))(2))
+    assert not jax.make_jaxpr(jax.vmap(step))(np.arange(3)).effects
+    jitted = jax.jit(step)
+    assert np.isnan(jitted(2))
+    error, reward = pj.checkified(jitted)(2)
+    assert "action: expected" in error.get() and np.isnan(reward) and np.isnan(jitted(2))
+    assert pj.checkified(jitted)(1)[0].get() is None
+    assert "mapped index 2: action" in jax.vmap(pj.checkified(step))(np.arange(3))[0].get()
+    assert "action: expected" in pj.checkified(jax.vmap(step))(np.arange(3))[0].get()
+    error, _ = pj.checkified(jax.grad(jax.jit(speed)))(10.0, np.float32([np.nan]))
+    assert "action: expected finite" in error.get()
 
 
 @pytest.mark.parametrize(

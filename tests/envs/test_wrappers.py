@@ -67,3 +67,23 @@ def test_a_wrapper_that_changes_observations_must_redo_the_mask(key):
     assert Scaled(pj.CartPole()).reset(key)[1].shape == (4,)
     with pytest.raises(ValueError, match="override valid_actions_mask too"):
         Scaled(pj.HyperGrid()).reset(key)
+
+
+def test_a_tasks_own_truncation_passes_through_wrappers_unless_max_steps_replaces_it(key):
+    class Spinning(pj.Pendulum):
+        def is_truncated(self, physics):
+            return physics.angular_velocity > 0
+
+    def truncated(env):
+        return env.step(
+            key, env.reset_to(np.resize([1, 0, 4], env.observation_space.shape))[0], [0.0]
+        )[1].truncated
+
+    assert truncated(pj.FrameStack(pj.RescaleAction(Spinning(None)), 2))
+    assert not truncated(pj.Wrapper(Spinning(None), max_steps=9))
+    assert not truncated(pj.Wrapper(Spinning(9)))
+
+
+def test_the_widest_bounds_are_rescaled_without_overflow():
+    actions = pj.RescaleAction(pj.Pendulum(max_torque=3e38)).rescale(np.float32([[0], [0.5]]))
+    np.testing.assert_allclose(actions, [[0], [1.5e38]])

@@ -96,3 +96,11 @@ def test_each_row_can_have_its_own_epsilon():
 
 def test_a_half_precision_mean_gets_full_precision_noise(key):
     assert len(np.unique(pj.Gaussian(jnp.zeros(1000, jnp.bfloat16), 0.0).sample(key))) > 990
+
+
+def test_a_narrow_squashed_gaussian_has_its_exact_density(key):
+    mean = jnp.full((1000, 1), 0.5)
+    policy = pj.TanhGaussian(mean, -20.0)
+    noise = np.asarray(policy.noise(key), float)[:, 0]
+    exact = -(noise**2) / 2 + 20 - np.log(2 * np.pi) / 2 - np.log(1 - np.tanh(0.5) ** 2)
+    np.testing.assert_allclose(policy.sample_with_log_prob(key)[1], exact, rtol=1e-6)
