@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 from jax import Array
 
+from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.keys import fast_split
 from pulsatrix_jax.core.transition import Transition
 from pulsatrix_jax.envs.base import Environment
@@ -46,4 +47,6 @@ def sample_rollout(
 
 def action_masks(env: Environment, observations: Array) -> Array | None:
     """The allowed actions at each row of `observations`, or None if all always are."""
-    return jax.vmap(env.valid_actions_mask)(observations) if env.has_mask else None
+    if not env.has_mask:
+        return None
+    return jax.vmap(env.valid_actions_mask)(checks.as_array("observations", observations))

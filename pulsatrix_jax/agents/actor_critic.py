@@ -109,5 +109,5 @@ class ActorCritic:
     def _over_rows(self, function: Callable[[Array], PyTree], observations: Array) -> PyTree:
         shape = self.env.observation_space.shape
         leading = checks.leading_shape("observations", observations, shape)
-        outputs = function(jnp.reshape(observations, (-1, *shape)))
+        outputs = function(jnp.reshape(checks.as_array("observations", observations), (-1, *shape)))
         return jax.tree.map(lambda x: x.reshape((*leading, *x.shape[1:])), outputs)

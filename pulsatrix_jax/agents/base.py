@@ -16,12 +16,14 @@ from pulsatrix_jax.buffers.rollout import RolloutBuffer
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.keys import fast_split
 from pulsatrix_jax.core.loops import match_carry, scan
-from pulsatrix_jax.core.messages import drop_checkify
+from pulsatrix_jax.core.nans import is_debugging_nans
 from pulsatrix_jax.core.nodes import Polymorphic
 from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.envs.base import Environment, check_environment
 from pulsatrix_jax.envs.normalization import Normalizer
 from pulsatrix_jax.envs.vector import VectorEnv, VectorState
+
+ENDLESS_STEPS = 100_000
 
 Metrics: TypeAlias = dict[str, Array]
 """Named measures of an update."""
@@ -39,11 +41,12 @@ class Agent(Polymorphic, abc.ABC):
         # Static fields key jit's cache, so 1e3 becomes 1000 and a list of sizes a tuple.
         for field in dataclasses.fields(self):
             if not field.metadata.get("pytree_node", True):
-                if field.type is int:
-                    checks.normalize_sizes(self, field.name)
-                elif field.type == tuple[int, ...]:
-                    sizes = checks.check_sizes(field.name, getattr(self, field.name))
-                    object.__setattr__(self, field.name, sizes)
+                kind, value = checks.declared_type(field), getattr(self, field.name)
+                if kind is int:
+                    value = checks.check_size(field.name, value, field.metadata.get("minimum", 1))
+                elif kind == tuple[int, ...]:
+                    value = checks.check_sizes(field.name, value)
+                object.__setattr__(self, field.name, value)
 
     @property
     @abc.abstractmethod
@@ -73,10 +76,14 @@ class Agent(Polymorphic, abc.ABC):
         checks.check_number_fields(self, (), "to sweep a setting, build the agent under jax.vmap")
         checks.check_divides("num_shards", self.num_shards, self.num_envs)
 
-    def check_observations(self, observations: Any) -> None:
-        """Raise `ValueError` unless `observations` has exactly one batch axis."""
-        rows = checks.as_array("observations", observations).shape[:1]
-        checks.check_shape("observations", observations, (*rows, *self.env.observation_space.shape))
+    def check_run(self, total_steps: int) -> None:
+        """Raise `ValueError` if a whole run of `total_steps` could learn nothing."""
+
+    def check_observations(self, observations: Any) -> Array:
+        """Return `observations` as an array, if it has exactly one batch axis."""
+        rows = checks.view_array("observations", observations).shape[:1]
+        shape = (*rows, *self.env.observation_space.shape)
+        return checks.check_shape("observations", observations, shape)
 
     def scores(self, state: Any) -> Metrics:
         """Measures of a trained agent, besides its return, for a run's summary."""
@@ -111,13 +118,14 @@ class Agent(Polymorphic, abc.ABC):
         check_agent(self)
         check_state(state)
         checks.check_fraction(progress=progress)
-        return _step(self, state, progress)
+        return _step(self, state, checks.as_arrays("progress", progress), is_debugging_nans())
 
 
 def _as_float32(agent: Agent) -> Agent:
     """With x64 on, swept hyperparameters are float64, and would widen the parameters."""
 
     def narrow(leaf: Any) -> Any:
+        leaf = jnp.asarray(leaf)
         return leaf.astype(jnp.float32) if leaf.dtype == jnp.float64 else leaf
 
     return jax.tree.map(narrow, agent.replace(env=None)).replace(env=agent.env)
@@ -129,11 +137,11 @@ def _init(agent: Agent, key: Array) -> Any:
     return agent.initial_state(key) if agent.num_shards == 1 else sharded_initial_state(agent, key)
 
 
-@jax.jit
-@drop_checkify  # An agent's own actions fail only by NaN, which its metrics show.
-def _step(agent: Agent, state: Any, progress: Array) -> tuple[Any, Metrics]:
+# `debug_nans` changes how a missing return is marked, so it keys the cache here and in `_train`.
+@functools.partial(jax.jit, static_argnums=3)
+def _step(agent: Agent, state: Any, progress: Array, debug_nans: bool) -> tuple[Any, Metrics]:
     update = type(agent).update if agent.num_shards == 1 else sharded_update
-    return update(_as_float32(agent), state, progress.astype(jnp.float32))
+    return update(_as_float32(agent), state, jnp.asarray(progress, jnp.float32))
 
 
 def check_agent(agent: Agent) -> None:
@@ -159,19 +167,22 @@ def check_state(state: Any) -> None:
 
 
 def count_updates(agent: Agent, total_steps: int) -> int:
-    """The number of whole updates that fit in `total_steps`."""
+    """The number of whole updates that fit in `total_steps`, if the agent can learn in them."""
     total_steps = checks.check_size("total_steps", total_steps, high=2**62)
+    checks.check_size("the steps of one update", agent.steps_per_update)
     if total_steps < agent.steps_per_update:
         raise ValueError(
             f"total_steps: expected at least the {agent.steps_per_update:,} steps of one update, "
             f"got {total_steps:,}"
         )
-    return checks.check_size("the number of updates", total_steps // agent.steps_per_update)
+    num_updates = checks.check_size("the number of updates", total_steps // agent.steps_per_update)
+    agent.check_run(num_updates * agent.steps_per_update)
+    return num_updates
 
 
 def run_update(agent: Agent, state: Any, index: Array, num_updates: Any) -> tuple[Any, Metrics]:
     """Make update number `index` of a run."""
-    return agent.step(state, index.astype(jnp.float32) / jnp.asarray(num_updates, jnp.float32))
+    return agent.step(state, jnp.float32(index) / jnp.float32(num_updates))
 
 
 def train(key: Array, agent: Agent, total_steps: int) -> tuple[Any, Metrics]:
@@ -181,11 +192,11 @@ def train(key: Array, agent: Agent, total_steps: int) -> tuple[Any, Metrics]:
     and vmap it over keys or over the agent's leaves.
     """
     check_agent(agent)
-    return _train(key, agent, count_updates(agent, total_steps))
+    return _train(key, agent, count_updates(agent, total_steps), is_debugging_nans())
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _train(key: Array, agent: Agent, num_updates: int) -> tuple[Any, Metrics]:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _train(key: Array, agent: Agent, num_updates: int, debug_nans: bool) -> tuple[Any, Metrics]:
     update = functools.partial(run_update, agent, num_updates=num_updates)
     return scan(update, agent.init(key), jnp.arange(num_updates, dtype=jnp.int32))
 
@@ -197,15 +208,17 @@ def evaluate(
     num_episodes: int = 100,
     *,
     greedy: bool = True,
-    step_limit: int = 100_000,
+    step_limit: int | None = None,
 ) -> Array:
     """Return the total reward of each of `num_episodes` fresh episodes.
 
-    An episode that outlasts `step_limit` counts with its reward so far, so that an environment
-    with no time limit cannot run for ever.
+    An episode that outlasts `step_limit` counts with its reward so far. By default every episode
+    is whole, except that an environment with no time limit, which might never end, gets 100,000.
     """
     check_agent(agent)
     check_state(state)
+    if step_limit is None:
+        step_limit = ENDLESS_STEPS if agent.env.time_limit is None else checks.MAX_SIZE
     envs = VectorEnv(agent.env, checks.check_size("num_episodes", num_episodes))
     return _evaluate(key, agent, state, envs, greedy, checks.check_size("step_limit", step_limit))
 
@@ -220,10 +233,13 @@ def _evaluate(
         key, act_key, step_key = fast_split(key, 3)
         actions = agent.act(act_key, state, env_state.observation, greedy)
         env_state, transition = envs.step(step_key, env_state, actions)
-        returns += jnp.where(running, transition.reward, 0)
+        returns = jnp.where(running & transition.done, env_state.last_return, returns)
         return key, env_state, returns, running & ~transition.done, steps + 1
 
     key, reset_key = fast_split(key)
     returns, running = jnp.zeros(envs.num_envs, jnp.float32), jnp.ones(envs.num_envs, bool)
     carry = match_carry(step, (key, envs.reset(reset_key)[0], returns, running, jnp.int32(0)))
-    return lax.while_loop(lambda c: c[3].any() & (c[4] < step_limit), step, carry)[2]
+    _, env_state, returns, running, _ = lax.while_loop(
+        lambda carry: carry[3].any() & (carry[4] < step_limit), step, carry
+    )
+    return jnp.where(running, env_state.episode.total_reward, returns)

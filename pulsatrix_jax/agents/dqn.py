@@ -54,7 +54,7 @@ class DQN(OffPolicyAgent):
         if not self.env.is_discrete:
             raise ValueError("env: DQN needs discrete actions; use SAC, PPO or IMPALA")
         checks.check_count(exploration_steps=self.exploration_steps)
-        checks.check_limit(huber_delta=self.huber_delta)
+        checks.check_threshold(huber_delta=self.huber_delta)
         checks.check_non_negative(alpha=self.alpha)
         checks.check_fraction(
             target_rate=self.target_rate,
@@ -62,6 +62,10 @@ class DQN(OffPolicyAgent):
             epsilon_end=self.epsilon_end,
             beta=self.beta,
         )
+
+    def check_run(self, total_steps: int) -> None:
+        super().check_run(total_steps)
+        checks.check_positive(target_rate=self.target_rate)
 
     def schedules(self) -> list[str]:
         return super().schedules() + (["beta"] if self.prioritized and self.beta < 1 else [])
@@ -93,8 +97,7 @@ class DQN(OffPolicyAgent):
     def act(
         self, key: Array, state: OffPolicyState, observations: Array, greedy: bool = True
     ) -> Array:
-        self.check_observations(observations)
-        policy = self.policy(state, observations, self.epsilon_end)
+        policy = self.policy(state, self.check_observations(observations), self.epsilon_end)
         return policy.mode() if greedy else policy.sample(key)
 
     def loss(

@@ -75,10 +75,13 @@ class GFlowNet(Agent):
             raise ValueError("env: GFlowNet needs a HyperGrid with no time limit")
         checks.check_positive(r0=self.env.r0)  # The losses take the logarithm of every reward.
         checks.check_fraction(epsilon=self.epsilon, lambda_=self.lambda_, anneal=self.anneal)
-        checks.check_limit(max_grad_norm=self.max_grad_norm)
+        checks.check_threshold(max_grad_norm=self.max_grad_norm)
         checks.check_non_negative(
             learning_rate=self.learning_rate, log_z_learning_rate=self.log_z_learning_rate
         )
+
+    def check_run(self, total_steps: int) -> None:
+        checks.check_positive(learning_rate=self.learning_rate)
 
     def encode(self, cells: Array) -> Array:
         """Cells as the rows of one-hot coordinates that the network takes."""
@@ -93,7 +96,7 @@ class GFlowNet(Agent):
 
     def forward(self, params: optax.Params, cells: Array) -> tuple[pj.Categorical, Array]:
         """The forward policy and the log flow at cells with any leading axes."""
-        width = self.env.action_dim + 1
+        cells, width = checks.as_array("cells", cells), self.env.action_dim + 1
         outputs = apply_network(self.flow_network, params["network"], width, self.encode(cells))
         outputs = outputs.reshape(*cells.shape[:-1], width)
         logits, log_flows = outputs[..., :-1], outputs[..., -1]

@@ -1,7 +1,6 @@
 """IMPALA (Espeholt et al. 2018): an actor-critic that learns, by V-trace, from stale actors."""
 
 import functools
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -49,8 +48,8 @@ class IMPALA(Agent):
     """Gradients are scaled down to this global norm."""
     anneal: float = 0.0
     """The share of the learning rate that is gone, linearly, by the end of the run."""
-    lag: int = struct.field(pytree_node=False, default=2)
-    """How many updates old the acting parameters are."""
+    lag: int = struct.field(pytree_node=False, default=2, metadata={"minimum": 0})
+    """How many updates old the acting parameters are. At 0 they are current, and this is A2C."""
     num_envs: int = struct.field(pytree_node=False, default=16, kw_only=True)
     """Environments that are stepped together."""
     num_steps: int = struct.field(pytree_node=False, default=16)
@@ -81,12 +80,17 @@ class IMPALA(Agent):
     def check(self) -> None:
         super().check()
         checks.check_fraction(gamma=self.gamma, lambda_=self.lambda_, anneal=self.anneal)
-        checks.check_limit(rho_bar=self.rho_bar, c_bar=self.c_bar, max_grad_norm=self.max_grad_norm)
+        checks.check_limit(rho_bar=self.rho_bar, c_bar=self.c_bar)
+        checks.check_threshold(max_grad_norm=self.max_grad_norm)
         checks.check_non_negative(
             learning_rate=self.learning_rate,
             value_weight=self.value_weight,
             entropy_weight=self.entropy_weight,
         )
+
+    def check_run(self, total_steps: int) -> None:
+        checks.check_positive(learning_rate=self.learning_rate)
+        checks.check_threshold(rho_bar=self.rho_bar)
 
     def initial_state(self, key: Array) -> IMPALAState:
         key, params_key, reset_key = pj.fast_split(key, 3)
@@ -136,24 +140,27 @@ class IMPALA(Agent):
 
     def update(self, state: IMPALAState, progress: Array) -> tuple[IMPALAState, Metrics]:
         key, rollout_key = pj.fast_split(state.key)
-        stale = jax.tree.map(lambda x: x[0], state.earlier_params)
+        history = jax.tree.map(
+            lambda earlier, now: jnp.concatenate([earlier, now[None]]),
+            state.earlier_params,
+            state.params,
+        )
+        stale = jax.tree.map(lambda x: x[0], history)
         policy = functools.partial(self.network(state.normalizer).policy, stale)
         env_state, steps = sample_rollout(
             rollout_key, self.envs, state.env_state, policy, self.num_steps, log_probs=True
         )
 
         normalizer = state.normalizer.update(steps, self.gamma)
+        # The loss sees observations as the actor did, so that the ratio measures the lag alone.
+        network = self.network(normalizer.replace(observations=state.normalizer.observations))
         grads, metrics = jax.grad(self.loss, has_aux=True)(
-            state.params, self.network(normalizer), steps, steps.extras
+            state.params, network, steps, steps.extras
         )
         rate = (1 - self.anneal * progress) * self.learning_rate
         params, optimizer_state = adam_step(
             state.params, state.optimizer_state, grads, rate, self.max_grad_norm
         )
-
-        def shift(earlier: Any, latest: Any) -> Array:
-            return jnp.concatenate([earlier[1:], latest[None]])
-
-        earlier = jax.tree.map(shift, state.earlier_params, state.params)
+        earlier = jax.tree.map(lambda x: x[1:], history)
         state = IMPALAState(key, params, earlier, optimizer_state, normalizer, env_state)
         return state, {"episode_return": env_state.mean_return, **metrics}

@@ -99,7 +99,8 @@ def apply_network(network: nn.Module, params: PyTree, width: int, *inputs: Array
     """Apply a network, which may be a user's, and check that it gives `[rows, width]`."""
     rows, name = len(inputs[0]), f"the output of {type(network).__name__}"
     allowed = [(rows, width), (rows,)] if width == 1 else [(rows, width)]
-    outputs = checks.check_shape(name, network.apply(params, *inputs), *allowed)
+    outputs = network.apply(params, *checks.as_arrays("inputs", inputs))
+    outputs = checks.check_shape(name, outputs, *allowed)
     return outputs.reshape(rows, width).astype(jnp.float32)
 
 

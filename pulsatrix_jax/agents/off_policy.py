@@ -71,16 +71,28 @@ class OffPolicyAgent(Agent):
     def steps_per_update(self) -> int:
         return self.num_envs * self.num_steps
 
+    @property
+    def view(self) -> pj.NStep:
+        """What the buffer makes of the steps that it samples."""
+        return pj.NStep(self.n_step, self.gamma)
+
     def check(self) -> None:
         super().check()
         checks.check_fraction(gamma=self.gamma, anneal=self.anneal)
-        checks.check_limit(max_grad_norm=self.max_grad_norm)
+        checks.check_threshold(max_grad_norm=self.max_grad_norm)
         checks.check_non_negative(
             learning_rate=self.learning_rate, learning_starts=self.learning_starts
         )
         checks.check_size("batch_size", self.batch_size, high=self.capacity)
         checks.check_size("n_step", self.n_step, high=self._whole_capacity // self.num_envs)
         checks.check_divides("num_shards", self.num_shards, self.batch_size)
+
+    def check_run(self, total_steps: int) -> None:
+        checks.check_positive(learning_rate=self.learning_rate)
+        if checks.is_concrete(self.learning_starts):
+            most = min(total_steps, checks.MAX_SIZE)
+            expected = f"at most the run's {most:,} steps, or nothing is learned"
+            checks.require("learning_starts", expected, lambda x: x <= most, self.learning_starts)
 
     def one_shard(self) -> Self:
         return (
@@ -99,7 +111,7 @@ class OffPolicyAgent(Agent):
             self.envs.env.example_transition(),
             capacity=self._whole_capacity,
             num_envs=self.num_envs,
-            view=pj.NStep(self.n_step, self.gamma),
+            view=self.view,
             seed=jax.random.bits(pj.fast_key(buffer_key), dtype=jnp.uint32),
         )
         normalizer = pj.Normalizer.create(
@@ -128,13 +140,16 @@ class OffPolicyAgent(Agent):
             return buffer.replace(buffer=self._with_current_settings(buffer.buffer))
         if (buffer.view.n, buffer.capacity) != (self.n_step, self._whole_capacity):
             raise ValueError("state: it was made with another n_step or capacity; call init again")
-        return buffer.replace(view=trees.cast_like(pj.NStep(self.n_step, self.gamma), buffer.view))
+        return buffer.replace(view=trees.cast_like(self.view, buffer.view))
 
     @property
     def _whole_capacity(self) -> int:
         return self.capacity + -self.capacity % self.num_envs
 
     def current_rate(self, state: OffPolicyState, progress: Array) -> Array:
-        """The learning rate now. It is 0 at first, since a `cond` would copy a vmapped buffer."""
+        """The annealed learning rate, or 0 until `learning_starts`."""
+        # Skipping the gradient steps by `lax.cond` would copy the whole buffer under vmap.
         rate = (1 - self.anneal * progress) * self.learning_rate
-        return jnp.where(state.steps >= self.learning_starts, rate, 0)
+        return jnp.where(
+            state.steps >= jnp.asarray(self.learning_starts).astype(jnp.int32), rate, 0
+        )

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from pulsatrix_jax.core.keys import fast_split
+from pulsatrix_jax.core.nans import mean_if_any
 from pulsatrix_jax.core.shards import shard, shard_count, shard_index, shard_mean
+from pulsatrix_jax.core.trees import widen
 
 if TYPE_CHECKING:
     from pulsatrix_jax.agents.base import Agent, Metrics
@@ -37,15 +39,17 @@ def sharded_update(agent: "Agent", state: Any, progress: Array) -> tuple[Any, "M
     def update(local: "Agent", state: Any, progress: Array) -> tuple[Any, "Metrics"]:
         key, update_key = fast_split(state.key)
         state, metrics = local.update(_with_key(state, _own_key(update_key)), progress)
-        # A shard's return is NaN until one of its episodes ends.
-        returns = metrics["episode_return"]
-        known = ~jnp.isnan(returns)
-        metrics = shard_mean(metrics | {"episode_return": jnp.where(known, returns, 0)})
-        metrics["episode_return"] /= shard_mean(known.astype(jnp.float32))
-        return _with_key(state, key), metrics
+        return _with_key(state, key), jax.tree.map(_mean_where_known, metrics)
 
     sharded = shard(update, agent.num_shards, (None, axes, None), (axes, None))
     return sharded(agent.one_shard(), state, progress)
+
+
+def _mean_where_known(metric: Array) -> Array:
+    """Leave out shards that have no value yet, as with a return before any episode has ended."""
+    metric = widen(metric)
+    known = metric > -jnp.inf
+    return mean_if_any(shard_mean(jnp.where(known, metric, 0)), shard_mean(widen(known)))
 
 
 def _own_key(key: Array) -> Array:

@@ -87,7 +87,8 @@ class PPO(Agent):
     def check(self) -> None:
         super().check()
         checks.check_fraction(gamma=self.gamma, gae_lambda=self.gae_lambda, anneal=self.anneal)
-        checks.check_limit(clip=self.clip, max_grad_norm=self.max_grad_norm)
+        checks.check_limit(clip=self.clip)
+        checks.check_threshold(max_grad_norm=self.max_grad_norm)
         checks.check_non_negative(
             learning_rate=self.learning_rate,
             value_weight=self.value_weight,
@@ -96,6 +97,10 @@ class PPO(Agent):
         checks.check_divides("num_minibatches", self.num_minibatches, self.steps_per_update)
         # One advantage alone standardises to 0, and nothing would be learned.
         checks.check_size("the minibatch size", self.steps_per_update // self.num_minibatches, 2)
+
+    def check_run(self, total_steps: int) -> None:
+        checks.check_positive(learning_rate=self.learning_rate)
+        checks.check_threshold(clip=self.clip)
 
     def initial_state(self, key: Array) -> PPOState:
         key, params_key, reset_key = pj.fast_split(key, 3)
@@ -129,14 +134,14 @@ class PPO(Agent):
 
     def update(self, state: PPOState, progress: Array) -> tuple[PPOState, Metrics]:
         key, rollout_key, shuffle_key = pj.fast_split(state.key, 3)
-        params = state.params
-        policy = functools.partial(self.network(state.normalizer).policy, params)
+        # The loss sees observations as the actor did, or the ratio would not start at 1.
+        params, network = state.params, self.network(state.normalizer)
+        policy = functools.partial(network.policy, params)
         env_state, steps = sample_rollout(
             rollout_key, self.envs, state.env_state, policy, self.num_steps, log_probs=True
         )
 
         normalizer = state.normalizer.update(steps, self.gamma)
-        network = self.network(normalizer)
         # Values need no sequential loop: one wide call gives them all.
         values = network.value(params, steps.observation)
         advantages, returns = pj.gae(

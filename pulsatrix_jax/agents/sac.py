@@ -1,5 +1,7 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -36,6 +38,10 @@ class SAC(OffPolicyAgent):
         return pj.VectorEnv(pj.RescaleAction(self.env), self.num_envs)
 
     @property
+    def view(self) -> pj.NStep:
+        return pj.NStepPath(self.n_step, self.gamma) if self.n_step > 1 else super().view
+
+    @property
     def actor_network(self) -> nn.Module:
         """The given `actor`, or the default."""
         default = MLP(2 * self.env.action_dim, self.hidden_sizes, nn.relu, 0.01)
@@ -55,6 +61,10 @@ class SAC(OffPolicyAgent):
         checks.check_fraction(target_rate=self.target_rate)
         checks.check_positive(initial_temperature=self.initial_temperature)
         checks.check_finite(target_entropy=self.target_entropy)
+
+    def check_run(self, total_steps: int) -> None:
+        super().check_run(total_steps)
+        checks.check_positive(target_rate=self.target_rate)
 
     def initial_state(self, key: Array) -> OffPolicyState:
         key, actor_key, start_key, *critic_keys = pj.fast_split(key, 5)
@@ -76,7 +86,9 @@ class SAC(OffPolicyAgent):
         """The distribution over actions in [-1, 1], at normalised observations."""
         outputs = apply_network(self.actor_network, actor, 2 * self.env.action_dim, inputs)
         mean, log_std = jnp.split(outputs, 2, -1)
-        return pj.TanhGaussian(mean, log_std.clip(-10, 2))
+        # Outside this range the log std grows only slowly. A clip would leave it no gradient.
+        inside = log_std.clip(-10, 2)
+        return pj.TanhGaussian(mean, inside + jnp.arcsinh(log_std - inside))
 
     def q_values(self, critics: optax.Params, inputs: Array, actions: Array) -> Array:
         """Both critics' values, as `[2, rows]`."""
@@ -87,15 +99,24 @@ class SAC(OffPolicyAgent):
     def act(
         self, key: Array, state: OffPolicyState, observations: Array, greedy: bool = True
     ) -> Array:
-        self.check_observations(observations)
+        observations = self.check_observations(observations)
         policy = self.policy(state.params["actor"], state.normalizer.observation(observations))
         return pj.RescaleAction(self.env).rescale(policy.mode() if greedy else policy.sample(key))
+
+    def path_entropy(self, state: OffPolicyState, batch: pj.NStepBatch, key: Array) -> Any:
+        """The discounted entropy of the policy at the steps that an n-step target passes over."""
+        if not isinstance(batch, pj.NStepPathBatch):
+            return 0.0
+        rows = batch.path_observations.reshape(-1, *self.env.observation_space.shape)
+        policy = self.policy(state.params["actor"], state.normalizer.observation(rows))
+        log_probs = policy.sample_with_log_prob(key)[1].reshape(batch.path_discounts.shape)
+        return -(batch.path_discounts.astype(jnp.float32) * log_probs).sum(1)
 
     def loss(
         self, params: optax.Params, state: OffPolicyState, batch: pj.NStepBatch, key: Array
     ) -> tuple[Array, Metrics]:
         """All three losses. Each reads the others' parameters from `state`, with no gradient."""
-        key, next_key = pj.fast_split(key)
+        key, next_key, path_key = pj.fast_split(key, 3)
         inputs, next_inputs = map(
             state.normalizer.observation, (batch.observation, batch.next_observation)
         )
@@ -103,9 +124,10 @@ class SAC(OffPolicyAgent):
 
         next_policy = self.policy(state.params["actor"], next_inputs)
         next_actions, next_log_probs = next_policy.sample_with_log_prob(next_key)
+        bonus = temperature * self.path_entropy(state, batch, path_key)
         q_loss = pj.soft_q_loss(
             q_values=self.q_values(params["critics"], inputs, batch.action),
-            rewards=state.normalizer.reward(batch.reward),
+            rewards=state.normalizer.reward(batch.reward) + bonus,
             discounts=batch.discount,
             next_q_values=self.q_values(state.target_params, next_inputs, next_actions),
             next_log_probs=next_log_probs,
