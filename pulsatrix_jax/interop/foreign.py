@@ -61,6 +61,14 @@ class Source:
     def __hash__(self) -> int:
         return hash(self._identity)
 
+    def held_data(self) -> list[Any]:
+        """The numbers and arrays that tell the object from others, beyond what `repr` shows."""
+        if self._by_name or self.options:
+            return []
+        attributes = sorted(getattr(self.env, "__dict__", {}).items())
+        kinds = jax.Array | np.ndarray | np.generic
+        return [x for _, x in attributes if isinstance(x, kinds) and checks.is_concrete(x)]
+
     def __repr__(self) -> str:
         options = self.options if self._by_name or self.options else _plain_attributes(self.env)
         return f"{self.name}({', '.join(f'{key}={value!r}' for key, value in options)})"

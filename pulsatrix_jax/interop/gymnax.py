@@ -1,6 +1,7 @@
 """gymnax's environments as ours, for its versions 0.0.9 and 1.x."""
 
 import functools
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -18,6 +19,16 @@ from pulsatrix_jax.interop.foreign import Source, default_promotion, find_name, 
 # In general an observation may be random, or need the action, so it is kept beside the state. These
 # games draw theirs from the state alone, which costs less than carrying the image.
 _GAMES = tuple(f"gymnax.environments.{name}" for name in ("minatar.", "misc.pong", "misc.snake"))
+# These observe the clock, and their return is by definition that of a fixed number of steps. Every
+# other task of gymnax's hides it, so its limit only cuts an episode short.
+_FINITE_HORIZON = (
+    "BernoulliBandit",
+    "DiscountingChain",
+    "GaussianBandit",
+    "MetaMaze",
+    "PointRobot",
+)
+_MNIST_FOLDER = Path("/tmp/mnist")
 
 
 class GymnaxPhysics(NamedTuple):
@@ -25,17 +36,21 @@ class GymnaxPhysics(NamedTuple):
 
     state: PyTree
     observation: Array | None
+    timed_out: Array | None = None
+    """gymnax's own verdict, for a task that may not go by `max_steps_in_episode`."""
 
 
 class Gymnax(Environment):
     """A gymnax environment without its auto-reset. Build it with `make` or `wrap`.
 
     `params` are gymnax's own, and are leaves, so they can be vmapped. The time limit is their
-    `max_steps_in_episode` unless `max_steps` is given.
+    `max_steps_in_episode`, or the task's own rule, unless `max_steps` is given.
     """
 
     source: Source = struct.field(pytree_node=False)
     params: PyTree
+    finite_horizon: bool | None = struct.field(pytree_node=False, default=None)
+    """Whether gymnax's time limit is part of the task, and so terminates. None knows gymnax's."""
 
     @classmethod
     def names(cls) -> list[str]:
@@ -43,15 +58,34 @@ class Gymnax(Environment):
         return list(extras.require("gymnax", "gymnax").registered_envs)
 
     @classmethod
-    def make(cls, name: str, *, max_steps: int | None = None, **options: Any) -> Self:
+    def needs_download(cls, name: str) -> bool:
+        """Whether `make(name)` would fetch files from the network."""
+        return name == "MNISTBandit-bsuite" and len(list(_MNIST_FOLDER.glob("*-ubyte.gz"))) < 4
+
+    @classmethod
+    def make(
+        cls,
+        name: str,
+        *,
+        max_steps: int | None = None,
+        finite_horizon: bool | None = None,
+        **options: Any,
+    ) -> Self:
         """Build an environment by its name, in any case. `options` go to `gymnax.make`."""
         name = find_name("gymnax environment", name, cls.names())
         with default_promotion(), jax.ensure_compile_time_eval():
             env, params = extras.require("gymnax", "gymnax").make(name, **options)
-        return cls(Source.of(env, name, options), params, max_steps=max_steps)
+        return cls(Source.of(env, name, options), params, finite_horizon, max_steps=max_steps)
 
     @classmethod
-    def wrap(cls, env: Any, params: PyTree = None, *, max_steps: int | None = None) -> Self:
+    def wrap(
+        cls,
+        env: Any,
+        params: PyTree = None,
+        *,
+        max_steps: int | None = None,
+        finite_horizon: bool | None = None,
+    ) -> Self:
         """Adapt an environment object, with its default `params` unless others are given."""
         # gymnax's wrappers pass step_env through, so we would silently skip what they do.
         base = extras.require("gymnax.environments.environment", "gymnax").Environment
@@ -61,11 +95,13 @@ class Gymnax(Environment):
                 f"got a {type(env).__name__}"
             )
         params = env.default_params if params is None else params
-        return cls(Source.of(env), params, max_steps=max_steps)
+        return cls(Source.of(env), params, finite_horizon, max_steps=max_steps)
 
     @property
     def time_limit(self) -> Any:
-        return self.params.max_steps_in_episode if self.max_steps is None else self.max_steps
+        if self.max_steps is not None or self._has_horizon or self._has_own_limit:
+            return self.max_steps
+        return self.params.max_steps_in_episode
 
     @property
     def observation_space(self) -> Box:
@@ -98,11 +134,11 @@ class Gymnax(Environment):
 
     def initial_physics(self, key: Array) -> GymnaxPhysics:
         # Threefry is most of a reset's cost. A user's own task may have a sampler that needs it.
-        if type(self.source.env).__module__.startswith("gymnax."):
+        if self._is_built_in:
             key = fast_key(key)
         with default_promotion():
             observation, state = self.source.env.reset_env(key, self.params)
-        return self._physics(state, observation)
+        return self._physics(state, observation, False)
 
     def dynamics(
         self, key: Array, physics: GymnaxPhysics, action: Array
@@ -113,6 +149,7 @@ class Gymnax(Environment):
         with default_promotion():
             if hasattr(env, "is_truncated"):
                 observation, state, reward, terminated, _ = step(params)
+                timed_out = env.is_truncated(state, params)
             else:
                 # Before 1.0, `done` includes the time limit. Only a step without one tells whether
                 # the task also ended there. Observations and rewards may read the limit, so they
@@ -121,8 +158,16 @@ class Gymnax(Environment):
                 observation, _, reward, _, _ = step(params.replace(max_steps_in_episode=limit))
                 endless = params.replace(max_steps_in_episode=checks.MAX_SIZE)
                 _, state, _, terminated, _ = step(endless)
-        reward, terminated = jnp.reshape(reward, ()), jnp.reshape(terminated, ()).astype(bool)
-        return self._physics(state, observation), reward, terminated
+                timed_out = False
+                if self._has_horizon or self._has_own_limit:
+                    timed_out = jnp.logical_and(step(params)[3], jnp.logical_not(terminated))
+        terminated, timed_out = (jnp.reshape(x, ()).astype(bool) for x in (terminated, timed_out))
+        if self._has_horizon:
+            terminated, timed_out = terminated | timed_out, False
+        return self._physics(state, observation, timed_out), jnp.reshape(reward, ()), terminated
+
+    def is_truncated(self, physics: GymnaxPhysics) -> Any:
+        return physics.timed_out if self._has_own_limit else False
 
     def observe(self, physics: GymnaxPhysics) -> Array:
         if physics.observation is not None:
@@ -130,13 +175,32 @@ class Gymnax(Environment):
         with default_promotion():
             return self._conform(self.source.env.get_obs(physics.state, self.params))
 
-    def _physics(self, state: PyTree, observation: Any) -> GymnaxPhysics:
+    def _physics(self, state: PyTree, observation: Any, timed_out: Any) -> GymnaxPhysics:
         is_game = type(self.source.env).__module__.startswith(_GAMES)
-        return GymnaxPhysics(state, None if is_game else self._conform(observation))
+        observation = None if is_game else self._conform(observation)
+        return GymnaxPhysics(state, observation, timed_out if self._has_own_limit else None)
 
     def _conform(self, observation: Any) -> Array:
         space = self.observation_space
         return jnp.asarray(observation, space.dtype).reshape(space.shape)
+
+    @property
+    def _is_built_in(self) -> bool:
+        return type(self.source.env).__module__.startswith("gymnax.")
+
+    @property
+    def _has_horizon(self) -> bool:
+        if self.finite_horizon is not None:
+            return self.finite_horizon
+        ours = (k for k in type(self.source.env).__mro__ if k.__module__.startswith("gymnax."))
+        return any(kind.__name__ in _FINITE_HORIZON for kind in ours)
+
+    @property
+    def _has_own_limit(self) -> bool:
+        """Whether the user's code decides when time is up. Before gymnax 1.0 it always does."""
+        if rule := getattr(type(self.source.env), "is_truncated", None):
+            return not rule.__module__.startswith("gymnax.")
+        return not self._is_built_in
 
     @property
     def _batch_rank(self) -> int:

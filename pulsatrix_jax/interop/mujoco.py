@@ -1,7 +1,8 @@
 """The MuJoCo tasks of Playground and Brax as our environments. The two share one protocol."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,6 +11,7 @@ from flax import struct
 from jax import Array
 
 from pulsatrix_jax.core import checks, extras, trees
+from pulsatrix_jax.core.keys import as_threefry
 from pulsatrix_jax.core.loops import scan
 from pulsatrix_jax.core.spaces import Box
 from pulsatrix_jax.envs.base import Environment
@@ -41,6 +43,11 @@ class MujocoTask(Environment):
 
     def __post_init__(self) -> None:
         checks.normalize_sizes(self, "action_repeat")
+
+    @classmethod
+    def needs_download(cls, name: str) -> bool:
+        """Whether `make(name)` would fetch files from the network."""
+        return False
 
     @property
     def has_costly_start(self) -> bool:
@@ -88,6 +95,12 @@ class Playground(MujocoTask):
         return list(extras.require("mujoco_playground", "playground").registry.ALL_ENVS)
 
     @classmethod
+    def needs_download(cls, name: str) -> bool:
+        package = extras.require("mujoco_playground", "playground")
+        robots = Path(str(package.__file__)).parent / "external_deps" / "mujoco_menagerie"
+        return name not in package.dm_control_suite.ALL_ENVS and not robots.exists()
+
+    @classmethod
     def make(
         cls,
         name: str,
@@ -110,17 +123,19 @@ class Playground(MujocoTask):
         _check_impl(config.impl)
         with default_promotion(), jax.ensure_compile_time_eval():
             env = registry.load(name, config)
-        repeat = checks.check_size("action_repeat", config.action_repeat)
-        if max_steps is None:
-            max_steps = -(-config.episode_length // repeat)
-        return cls(Source.of(env, name, options), observation_key, repeat, max_steps=max_steps)
+        fields = _timing(config, {} if max_steps is None else {"max_steps": max_steps})
+        return cls(Source.of(env, name, options), observation_key, **fields)
 
     @classmethod
-    def wrap(cls, env: Any, *, max_steps: int | None = 1000, **fields: Any) -> Self:
-        """Adapt an `MjxEnv` without training wrappers. `fields` are those of `MujocoTask`."""
+    def wrap(cls, env: Any, **fields: Any) -> Self:
+        """Adapt an `MjxEnv` without training wrappers. `fields` are those of `MujocoTask`.
+
+        `max_steps` and `action_repeat` default to what the task's config says, as in `make`.
+        """
         _check_raw(env, extras.require("mujoco_playground", "playground").MjxEnv)
         _check_impl(env.mjx_model.impl.value)
-        return cls(Source.of(env), max_steps=max_steps, **fields)
+        # Playground keeps a task's config nowhere else.
+        return cls(Source.of(env), **_timing(getattr(env.unwrapped, "_config", {}), fields))
 
 
 class Brax(MujocoTask):
@@ -132,8 +147,8 @@ class Brax(MujocoTask):
     @classmethod
     def names(cls) -> list[str]:
         """The names that `make` accepts."""
-        # Brax has no public list.
-        return list(extras.require("brax.envs", "brax")._envs)
+        # Brax has no public list. Its swimmer needs a backend that MuJoCo 4 has broken.
+        return [name for name in extras.require("brax.envs", "brax")._envs if name != "swimmer"]
 
     @classmethod
     def make(cls, name: str, *, max_steps: int | None = 1000, **options: Any) -> Self:
@@ -151,6 +166,14 @@ class Brax(MujocoTask):
         """Adapt a Brax `Env` without training wrappers. `fields` are those of `MujocoTask`."""
         _check_raw(env, extras.require("brax.envs", "brax").Env)
         return cls(Source.of(env), max_steps=max_steps, **fields)
+
+
+def _timing(config: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """`fields`, with a Playground config's `action_repeat` and time limit where it has none."""
+    repeat = fields.get("action_repeat", config.get("action_repeat", 1))
+    repeat = checks.check_size("action_repeat", repeat)
+    max_steps = -(-config.get("episode_length", 1000) // repeat)
+    return {"action_repeat": repeat, "max_steps": max_steps} | fields
 
 
 def _check_raw(env: Any, kind: type) -> None:
@@ -172,18 +195,28 @@ def _check_impl(impl: str) -> None:
         raise ValueError(f"impl: expected 'jax' in the task's config, got {impl!r}")
 
 
+def _precisely(function: Callable[..., Any]) -> Callable[..., Any]:
+    """By default, accelerators multiply matrices with 10 bits or fewer: too few for physics."""
+
+    def precise(*arguments: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments)
+
+    return precise
+
+
 class _Simulator:
     """A task's raw functions on `MujocoPhysics`."""
 
     def __init__(self, source: Source, observation_key: str) -> None:
         self._source, self._observation_key = source, observation_key
-        self._reset = jax.jit(source.env.reset)
+        self._reset = jax.jit(_precisely(source.env.reset))
         with default_promotion():
-            self._example = jax.eval_shape(lambda: self._reset(jax.random.key(0)))
+            self._example = jax.eval_shape(lambda: self._reset(as_threefry(jax.random.key(0))))
         self.observation_space = space_like(source, self._choose(self._example.obs))
 
     def reset(self, key: Array) -> MujocoPhysics:
-        state = self._reset(key)
+        state = self._reset(as_threefry(key))  # A task may keep it in its state.
         return MujocoPhysics(self._step.prune(state), self._observe(state))
 
     def step(self, physics: MujocoPhysics, action: Array) -> tuple[MujocoPhysics, Array, Array]:
@@ -193,7 +226,7 @@ class _Simulator:
     @functools.cached_property
     def _step(self) -> PrunedStep:
         def step(state: Any, action: Array) -> Any:
-            state = self._source.env.step(state, action)
+            state = _precisely(self._source.env.step)(state, action)
             return state, (self._observe(state), jnp.float32(state.reward), jnp.bool_(state.done))
 
         action = jax.ShapeDtypeStruct((self._source.env.action_size,), jnp.result_type(float))

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnax.environments import environment, spaces
 from gymnax.wrappers.purerl import FlattenObservationWrapper
 
 import pulsatrix_jax as pj
@@ -14,6 +15,7 @@ from tests.helpers import assert_close, per_device, random_policy
 
 # MNISTBandit downloads its data, and SimpleBandit fails in 0.0.9's own step.
 NAMES = [name for name in Gymnax.names() if not name.endswith("Bandit-bsuite")]
+IS_NEW = hasattr(environment.Environment, "is_truncated")
 
 
 def limited(name, limit):
@@ -78,6 +80,79 @@ def test_a_termination_on_the_step_of_the_time_limit_is_one(name, key):
 def test_max_steps_can_outlast_gymnaxs_limit(name, key):
     longer = pj.Wrapper(limited(name, 2), max_steps=5)
     assert_close(play(key, longer, 0, 12), play(key, limited(name, 5), 0, 12))
+
+
+HORIZONS = {"BernoulliBandit", "DiscountingChain", "GaussianBandit", "MetaMaze", "PointRobot"}
+
+
+def test_exactly_the_tasks_with_a_horizon_have_no_time_limit():
+    assert {n.split("-")[0] for n in NAMES if Gymnax.make(n).time_limit is None} == HORIZONS
+
+
+@pytest.mark.parametrize(
+    ("name", "finite_horizon", "terminates"),
+    [
+        ("BernoulliBandit-misc", None, True),
+        ("DiscountingChain-bsuite", None, True),
+        ("BernoulliBandit-misc", False, False),
+        ("Pendulum-v1", True, True),
+    ],
+)
+def test_a_horizon_terminates(name, finite_horizon, terminates, key):
+    steps = play(key, limited(name, 3).replace(finite_horizon=finite_horizon), 0, 6)
+    flags = steps.terminated, steps.truncated
+    assert flags[not terminates][:, 0].tolist() == [0, 0, 1] * 2 and not flags[terminates].any()
+
+
+class Walk(environment.Environment):
+    """Leaves `max_steps_in_episode` at 1, and stops after 4 steps by a rule of its own."""
+
+    def reset_env(self, key, params):
+        return jnp.zeros(1), environment.EnvState(0)
+
+    def step_env(self, key, state, action, params):
+        state = environment.EnvState(state.time + 1)
+        done = state.time >= (99 if IS_NEW else 4)
+        return jnp.full(1, state.time), state, 1.0, done, {}
+
+    def action_space(self, params):
+        return spaces.Discrete(2)
+
+    if IS_NEW:
+
+        def is_truncated(self, state, params):
+            return state.time >= 4
+
+
+class Timed(Walk):
+    """Stops one step after `max_steps_in_episode`."""
+
+    def step_env(self, key, state, action, params):
+        observation, new, reward, _, info = super().step_env(key, state, action, params)
+        return observation, new, reward, (not IS_NEW) & self.is_late(new, params), info
+
+    def is_late(self, state, params):
+        return state.time > params.max_steps_in_episode
+
+    if IS_NEW:
+        is_truncated = is_late
+
+
+@pytest.mark.parametrize(("kind", "length", "truncates"), [(Walk, 4, IS_NEW), (Timed, 2, True)])
+def test_a_users_task_ends_where_gymnax_ends_it(kind, length, truncates, key):
+    peer, ends = kind(), []
+    _, state = peer.reset(key)
+    for _ in range(8):
+        _, state, _, *flags, _ = peer.step(key, state, 0)
+        ends.append(any(flags))
+    steps = play(key, pj.FrameStack(Gymnax.wrap(peer), 2), 0, 8)
+    assert steps.done[:, 0].tolist() == ends and ends.index(True) + 1 == length
+    assert (steps.truncated.any(), steps.terminated.any()) == (truncates, not truncates)
+    assert play(key, Gymnax.wrap(Timed(), max_steps=3), 0, 3).done[:, 0].tolist() == [0, 0, 1]
+
+
+def test_a_limit_at_the_tasks_own_end_conforms():
+    pj.check_env(limited("DeepSea-bsuite", 8), num_steps=20)
 
 
 def test_params_can_differ_per_instance(key):

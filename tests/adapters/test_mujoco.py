@@ -91,6 +91,27 @@ def test_playground_conforms_and_follows_its_config():
     assert Playground.make("CartpoleBalance").max_steps == 1000
     env = Playground.make("CartpoleBalance", episode_length=100, action_repeat=4)
     assert (env.max_steps, env.action_repeat) == (25, 4)
+    wrapped = Playground.wrap(env.source.env)
+    assert (wrapped.max_steps, wrapped.action_repeat) == (25, 4)
+    assert Playground.wrap(env.source.env, max_steps=None).max_steps is None
+
+
+@pytest.mark.parametrize("impl", [None, "rbg", "philox4x32"])
+def test_a_task_that_keeps_its_key_takes_any_kind(impl):
+    key = jax.random.key(0, impl=impl) if impl else jax.random.PRNGKey(0)
+    env = Brax.wrap(Relay())
+    state, _ = env.reset(key)
+    for _ in range(3):
+        state, result = env.step(key, state, [0.5])
+    assert 0 < result.observation[0] < 1
+
+
+def test_the_physics_is_lowered_for_cuda_at_the_highest_precision(key):
+    env = Playground.make("CartpoleBalance")
+    step = jax.jit(lambda key: env.step(key, env.reset(key)[0], jnp.ones(1)))
+    lines = step.trace(key).lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    products = [line for line in lines if "stablehlo.dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
 
 
 def test_a_preset_trains_and_its_state_can_be_saved(key, tmp_path):
@@ -144,6 +165,7 @@ def test_equal_adapters_trace_once_and_print_alike(adapter, name, printed):
         (lambda: Playground.make("CartpoleBalance", episode_lenght=9), "episode_lenght"),
         (lambda: Playground.make("CartpoleBalance", impl="warp"), "expected 'jax'"),
         (lambda: Playground.wrap(wrapper.BraxAutoResetWrapper(Relay())), "BraxAutoResetWrapper"),
+        (lambda: Brax.make("swimmer"), "unknown Brax task"),
         (lambda: Playground.wrap(Relay()), "MjxEnv"),
         (lambda: Brax.wrap(brax.envs.create("fast")), "without AutoResetWrapper"),
         (lambda: Brax.wrap(Relay(), observation_key="pixels").observation_dim, "state, time"),

@@ -23,3 +23,14 @@ def test_wrapped_objects_of_one_class_are_told_apart():
     goals = [8, 9], [1, 1]
     one, other = (Gymnax.wrap(*gymnax.make("FourRooms-misc", goal_fixed=goal)) for goal in goals)
     assert describe_settings(one) != describe_settings(other)
+
+
+@pytest.mark.parametrize(
+    ("kind", "source"), [("Playground", "Go1Getup(impl='jax')"), ("Gymnax", "MNISTBandit-bsuite()")]
+)
+def test_a_runs_files_start_no_download(kind, source, monkeypatch, tmp_path):
+    monkeypatch.setattr(f"pulsatrix_jax.interop.{kind}.make", pytest.fail)
+    monkeypatch.setattr("pulsatrix_jax.interop.gymnax._MNIST_FOLDER", tmp_path)
+    monkeypatch.setattr("mujoco_playground.__file__", str(tmp_path / "__init__.py"))
+    with pytest.raises(ValueError, match="would have to be downloaded"):
+        build_from_settings({"class": "PPO", "env": {"class": kind, "source": source}})

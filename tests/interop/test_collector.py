@@ -5,7 +5,8 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import vector
 
 import pulsatrix_jax as pj
 from pulsatrix_jax.interop.gymnasium import Collector
@@ -66,22 +67,61 @@ def test_every_mode_gives_the_real_steps_in_order(mode, key):
     assert collector.mean_return == 8 / 3
 
 
-def test_an_instance_that_gets_too_far_ahead_is_truncated_at_each_gap(key):
-    collector = Collector(clocks(1, 1000), max_lag=3)
-    steps = joined([collector.collect(key, constant(np.ones((2, 1))), 4) for _ in range(8)])
-    seen, following = steps.observation[:, 1, 0], steps.next_observation[:, 1, 0]
-    gaps = seen[1:] != following[:-1]
-    assert gaps.any() and (gaps == steps.truncated[:-1, 1]).all()
-    assert (following == seen + 1).all()
-    assert steps.observation[:, 0, 0].tolist() == list(range(0, 3200, 100))
+@pytest.mark.filterwarnings("ignore:.*fork")  # The workers use no JAX.
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_short_and_long_episodes_together_lose_and_delay_no_step(kind, key):
+    envs = kind([functools.partial(Clock, n) for n in (5, 200)])
+    collector, parts = Collector(envs), []
+    for call in range(8):
+        parts.append(collector.collect(key, constant(np.full((2, 1), call / 8)), 128))
+        assert (parts[-1].reward == call / 8).all()
+    envs.close()
+    steps = joined(parts)
+    episode, time = np.divmod(np.arange(8 * 128)[:, None], [5, 200])
+    np.testing.assert_array_equal(steps.observation[..., 0], 100 * episode + time)
+    np.testing.assert_array_equal(steps.truncated, (time + 1 == [5, 200]) & (episode % 2 == 1))
 
 
-def test_gymnasiums_native_cartpole_gives_no_dummy_step(key):
-    collector = Collector(gymnasium.make_vec("CartPole-v1", 4), seed=0)
-    steps = collector.collect(key, constant(np.ones(4)), 40)
-    assert (steps.reward == 1).all() and steps.terminated.sum() > 8
+@pytest.mark.parametrize("name", ["CartPole-v1", "pulsatrix/CartPole-v0"])
+def test_a_native_vector_environment_gives_no_dummy_step(name, key):
+    envs = gymnasium.make_vec(name, 4, max_episode_steps=14)
+    collector = Collector(vector.TransformReward(envs, lambda r: 2 * r), seed=0)
+    steps = collector.collect(key, lambda _, x: (np.where([1, 1, 1, 0], 1, x[:, 2] > 0), None), 56)
+    assert (steps.reward == 2).all() and steps.terminated.sum() > 8
     assert (abs(steps.next_observation[steps.terminated][:, 2]) > 0.2).all()
-    assert (abs(steps.observation[1:][steps.terminated[:-1]]) <= 0.05).all()
+    assert (abs(steps.observation[1:][steps.done[:-1]]) <= 0.05).all()
+    going = ~steps.done[:-1]
+    np.testing.assert_array_equal(steps.observation[1:][going], steps.next_observation[:-1][going])
+    moved = steps.observation[..., 0] + 0.02 * steps.observation[..., 1]
+    np.testing.assert_allclose(steps.next_observation[..., 0], moved, atol=1e-6)
+    assert np.flatnonzero(steps.done[:, 3]).tolist() == [13, 27, 41, 55]
+
+
+def test_what_cannot_be_reset_in_part_is_refused(key):
+    class Own(gymnasium.vector.VectorEnv):
+        num_envs = 2
+
+    wrappers = vector.NormalizeObservation, vector.NormalizeReward, vector.RecordEpisodeStatistics
+    for envs in (Own(), *(wrap(clocks(2, 3)) for wrap in wrappers)):
+        with pytest.raises(ValueError, match=f"this {type(envs).__name__} cannot.*same-step"):
+            Collector(envs)
+    alone = Collector(vector.NormalizeReward(clocks(2)))
+    assert alone.collect(key, constant(np.ones((1, 1))), 4).done[:, 0].tolist() == [0, 1, 0, 1]
+
+
+def test_neighbouring_seeds_share_no_start():
+    envs = gymnasium.make_vec("CartPole-v1", 8, vectorization_mode="sync")
+    starts = [Collector(envs, seed).observation for seed in (0, 1, 0)]
+    assert len(np.unique(np.concatenate(starts), axis=0)) == 16
+
+
+def test_observations_that_do_not_fit_32_bits_are_refused():
+    def wrap(env):
+        space = spaces.Box(0, 2**40, (1,), np.int64)
+        return gymnasium.wrappers.TransformObservation(env, lambda x: np.array([2**32]), space)
+
+    with pytest.raises(ValueError, match="observation: expected whole numbers that fit int32"):
+        Collector(clocks(2, wrap=wrap))
 
 
 def test_nested_observations_keep_their_final_value(key):
@@ -112,7 +152,7 @@ def test_extras_of_any_dtype_shape_and_strides_are_kept(key):
 
     steps = Collector(gymnasium.make_vec("CartPole-v1", 3), seed=0).collect(key, policy, 30)
     jax.tree.map(np.testing.assert_array_equal, steps.extras, extras(steps.observation))
-    assert len(set(keys)) == len(keys) > 30
+    assert len(set(keys)) == len(keys) == 30
 
 
 def test_adding_is_in_place_and_keeps_each_stream_whole(key):

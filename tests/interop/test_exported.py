@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import pulsatrix_jax as pj
 from pulsatrix_jax.envs.registry import ENVIRONMENTS
 from pulsatrix_jax.interop.gymnasium import GymnasiumEnv, GymnasiumVectorEnv
+from tests.helpers import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Box|not having a spec)")
 GRID = pj.HyperGrid(side_length=3, max_steps=4)
@@ -156,3 +157,35 @@ def test_bad_actions_raise(name, action):
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, gymnasium.error.ResetNeeded), match=message):
         call()
+
+
+def test_the_vector_export_takes_the_calls_that_gymnasiums_own_take():
+    env = pj.Pendulum(max_steps=1)
+    for envs in (SyncVectorEnv([lambda: GymnasiumEnv(env)] * 3), GymnasiumVectorEnv(env, 3)):
+        first, _ = envs.reset(seed=[5, 6, 5])
+        again, _ = envs.reset(seed=[None, 5, None])
+        assert (first[0] == first[2]).all() and (first[0] == again[1]).all()
+        assert (again[0] == again[2]).all() and (again[0] != first[0]).all()
+        assert_close(first[1], GymnasiumEnv(env).reset(seed=6)[0])
+        assert envs.call("render") == (None,) * 3
+        assert envs.get_attr("action_space")[0] == envs.single_action_space
+        envs.reset(options={"initial_state": [0, 1, 0]})
+        np.testing.assert_allclose(envs.step([[0.0]] * 3)[0][:, 2], 0.75)
+        assert not envs.step(np.full((3, 1), np.nan))[1].any()  # This step only resets.
+        with pytest.raises((ValueError, AssertionError), match="3"):
+            envs.reset(seed=[1, 2])
+
+
+def test_the_vector_exports_fields_can_be_set_for_each_instance():
+    envs = GymnasiumVectorEnv(pj.RescaleAction(pj.Pendulum()), 2)
+    envs.reset(options={"initial_state": [0, 1, 0]})
+    envs.set_attr("gravity", [2.0, 4.0])
+    np.testing.assert_allclose(envs.step([[0.0]] * 2)[0][:, 2], [0.15, 0.3], 1e-6)
+    envs.set_attr("time_step", 0.1)
+    envs.reset(options={"initial_state": [0, 1, 0]})
+    np.testing.assert_allclose(envs.step([[0.0]] * 2)[0][:, 2], [0.3, 0.6], 1e-6)
+    assert envs.get_attr("gravity") == (2, 4) and envs.get_attr("max_steps") == (200, 200)
+    with pytest.raises(ValueError, match="mass: expected"):
+        envs.set_attr("mass", -1)
+    with pytest.raises(ValueError, match="got 'gravty'"):
+        envs.set_attr("gravty", 1)

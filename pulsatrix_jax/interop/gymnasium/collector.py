@@ -1,6 +1,7 @@
 """Our `Transition`s from any Gymnasium vector environment, stepped on the host."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -14,10 +15,9 @@ from jax import Array
 from pulsatrix_jax.buffers.base import Buffer
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.keys import fast_split
-from pulsatrix_jax.core.messages import drop_checkify
 from pulsatrix_jax.core.transition import Transition
 from pulsatrix_jax.core.types import PyTree
-from pulsatrix_jax.interop.gymnasium.queues import Queues
+from pulsatrix_jax.interop.gymnasium.resets import check_partial_resets, reset_some
 
 Policy = Callable[[Array, PyTree], tuple[PyTree, PyTree]]
 B = TypeVar("B", bound=Buffer)
@@ -29,33 +29,27 @@ class Collector:
     """Resets `envs` with `seed`, then collects real steps from it in any auto-reset mode.
 
     `observation` is what the policy will see next. `last_return` and `last_length` describe each
-    instance's latest finished episode, as in a `VectorState`.
-
-    In next-step mode an instance spends a step on each reset, so others get ahead of it. Their
-    extra transitions wait for the next call. Once more than `max_lag` would wait, an instance's
-    steps are dropped, and the transition before the gap is marked `truncated`.
+    instance's latest finished episode, as in a `VectorState`. An episode that ends is restarted at
+    once, so each step of each instance is given exactly once, by the call that took it.
     """
 
-    def __init__(
-        self, envs: gymnasium.vector.VectorEnv, seed: int | None = None, max_lag: int = 64
-    ) -> None:
+    def __init__(self, envs: gymnasium.vector.VectorEnv, seed: int | None = None) -> None:
         if not isinstance(envs, gymnasium.vector.VectorEnv):
             raise ValueError(
                 "envs: expected a Gymnasium vector environment, as gymnasium.make_vec gives, "
                 f"got {type(envs).__name__}"
             )
         self.envs, self.num_envs = envs, envs.num_envs
-        self.max_lag = checks.check_size("max_lag", max_lag, low=0)
         # The attribute comes first: instances of one class may share, and overwrite, `metadata`.
         mode = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", mode))
+        if self._mode == AutoresetMode.NEXT_STEP:
+            check_partial_resets(envs)
         self._observation_spaces = _array_spaces("observation", envs.single_observation_space)
         self._action_spaces = _array_spaces("action", envs.single_action_space)
-        self.observation = self._convert(envs.reset(seed=seed)[0])
+        self.observation = self._convert(envs.reset(seed=_spread(seed))[0])
         self.last_return, self._return = np.zeros((2, self.num_envs))
         self.last_length, self._length = np.zeros((2, self.num_envs), np.int64)
-        self._real = np.ones(self.num_envs, bool)  # Whether the coming step is more than a reset.
-        self._queues = Queues(self.num_envs)
 
     @property
     def mean_return(self) -> float:
@@ -78,13 +72,16 @@ class Collector:
         Every row is a real step. Continuous actions are recorded as given, and clipped for `envs`.
         """
         num_steps = checks.check_size("num_steps", num_steps)
-        keys = _keys(key)
-        while self._queues.lengths.min() < num_steps:
-            outputs = policy(next(keys), self.observation)
-            actions, extras = checks.check_outputs("policy", outputs, "actions", "extras")
-            real = self._real
-            self._queues.push(self._step(actions, extras), real, num_steps + self.max_lag)
-        return self._queues.pop(num_steps)
+        steps = []
+        for step_key in itertools.islice(_keys(key), num_steps):
+            outputs = policy(step_key, self.observation)
+            steps.append(self._step(*checks.check_outputs("policy", outputs, "actions", "extras")))
+        try:
+            return jax.tree.map(lambda *rows: np.array(rows), *steps)
+        except ValueError:
+            raise ValueError(
+                "policy: expected extras of the same structure and shapes at every step"
+            ) from None
 
     def collect_into(self, key: Array, policy: Policy, buffer: B, num_steps: int) -> B:
         """`collect`, and add to a buffer in place. The old buffer is donated: rebind the result."""
@@ -97,37 +94,34 @@ class Collector:
         extras = jax.tree.map(self._check_extra, extras)
         sent = jax.tree.map(_project, self._action_spaces, actions)
         observation, reward, terminated, truncated, info = self.envs.step(sent)
-        reward = np.asarray(reward)
-        terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
-        done = (terminated | truncated) & self._real
-        self._count(reward, done)
+        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        previous, successor = self.observation, self._convert(observation)
+        self.observation = successor
+        self._return += np.asarray(reward)
+        self._length += 1
 
-        following = successor = self._convert(observation)
-        if self._mode == AutoresetMode.NEXT_STEP:
-            self._real = ~done
-        elif done.any() and self._mode == AutoresetMode.SAME_STEP:
-            successor = self._with_final(observation, info, done)
-        elif done.any():
-            following = self._convert(self.envs.reset(options={"reset_mask": done.copy()})[0])
-        previous, self.observation = self.observation, following
-        reward = reward.astype(np.float32)
-        return Transition(previous, actions, reward, successor, terminated, truncated, extras)
-
-    def _count(self, reward: np.ndarray, done: np.ndarray) -> None:
-        self._return += np.where(self._real, reward, 0)
-        self._length += self._real
-        if done.any():
+        if (done := terminated | truncated).any():
             self.last_return = np.where(done, self._return, self.last_return)
             self.last_length = np.where(done, self._length, self.last_length)
             self._return[done], self._length[done] = 0, 0
+            if self._mode == AutoresetMode.SAME_STEP:
+                successor = self._with_final(observation, info, done)
+            else:
+                self.observation = self._convert(reset_some(self.envs, done))
+                for fresh, old in zip(
+                    *map(jax.tree.leaves, (self.observation, successor)), strict=True
+                ):
+                    np.copyto(fresh, old, where=~done.reshape(-1, *[1] * (old.ndim - 1)))
+        reward = np.array(reward, np.float32)
+        return Transition(previous, actions, reward, successor, terminated, truncated, extras)
 
     def _convert(self, observations: PyTree) -> PyTree:
-        """Copy observations, since an environment may reuse its arrays, into the stored dtypes."""
-
-        def convert(space: gymnasium.Space, x: Any) -> np.ndarray:
-            return np.array(x, _stored_dtype(space))
-
-        return _map_spaces("observation", convert, self._observation_spaces, observations)
+        return _map_spaces(
+            "observation",
+            functools.partial(_stored, "observation"),
+            self._observation_spaces,
+            observations,
+        )
 
     def _with_final(self, observations: PyTree, info: dict[str, Any], done: np.ndarray) -> PyTree:
         if "final_obs" not in info:
@@ -152,10 +146,11 @@ class Collector:
             valid = (actions >= low) & (actions <= high) & (actions == actions.round())
             if not valid.all():
                 checks.require("action", f"whole numbers in {space}", lambda _: valid, actions)
-        return actions.astype(_stored_dtype(space))
+            actions = actions.astype(space.dtype)
+        return _stored("action", space, actions)
 
     def _check_extra(self, extra: Any) -> np.ndarray:
-        extra = np.asarray(checks.as_array("extras", extra))
+        extra = np.asarray(checks.view_array("extras", extra))
         return checks.check_shape("extras", extra, (self.num_envs, *extra.shape[1:]))
 
 
@@ -188,13 +183,29 @@ def _stored_dtype(space: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(space.dtype)
 
 
+def _stored(name: str, space: Any, values: Any) -> np.ndarray:
+    """A copy in the stored dtype, since an environment or a policy may reuse its arrays."""
+    values, dtype = np.asarray(values), _stored_dtype(space)
+    if values.dtype.kind in "iu" and dtype.kind in "iu":
+        checks.check_fits(name, values, dtype)
+    return values.astype(dtype)
+
+
+def _spread(seed: Any) -> Any:
+    """Gymnasium seeds instance `i` with `seed + i`, so seeds 0 and 1 would share all but one."""
+    if seed is None or np.ndim(seed):
+        return seed
+    word = np.random.SeedSequence(checks.check_size("seed", seed, 0, 2**64)).generate_state(1)[0]
+    return int(word) % 2_000_000_000  # With room for the instances below 2**31, as ALE needs.
+
+
 def _bounds(space: Any) -> tuple[Any, Any]:
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.MultiBinary):
         return 0, 1
     count = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return space.start, space.start + count - 1
+    return space.start, space.start + (count - 1)
 
 
 def _project(space: Any, actions: np.ndarray) -> np.ndarray:
@@ -216,6 +227,5 @@ def _split(key: Array) -> tuple[Array, ...]:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-@drop_checkify
 def _add_in_place(buffer: Buffer, steps: Transition) -> Any:
     return buffer.add(steps)

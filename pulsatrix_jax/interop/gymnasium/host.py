@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.spaces import Discrete, Space
+from pulsatrix_jax.core.spaces import Discrete, Space, whole_bound
 from pulsatrix_jax.core.types import Shape
 from pulsatrix_jax.envs.base import Environment
 from pulsatrix_jax.envs.hypergrid import HyperGrid
@@ -25,9 +25,9 @@ def export_space(space: Space) -> gymnasium.Space:
         return gymnasium.spaces.Discrete(space.n)
     dtype: Any = np.dtype(space.dtype)
     low, high = (np.broadcast_to(np.asarray(b), space.shape) for b in (space.low, space.high))
-    if dtype.kind in "iu":  # Infinite bounds have no integer.
-        limits = np.iinfo(dtype)
-        low, high = (b.astype(float).clip(limits.min, limits.max) for b in (low, high))
+    if dtype.kind in "iu":
+        low, high = whole_bound(space.low, dtype, "ceil"), whole_bound(space.high, dtype, "floor")
+        low, high = np.broadcast_to(low, space.shape), np.broadcast_to(high, space.shape)
     return gymnasium.spaces.Box(low.astype(dtype), high.astype(dtype), space.shape, dtype)
 
 
@@ -56,9 +56,9 @@ def check_initial_states(env: Environment, name: str, states: Any, batch_shape: 
     return states
 
 
-def draw_words(generator: np.random.Generator) -> np.ndarray:
-    """The words of a key, from the generator that Gymnasium seeds."""
-    return generator.integers(2**32, size=2, dtype=np.uint32)
+def draw_words(generator: np.random.Generator, batch_shape: Shape = ()) -> np.ndarray:
+    """The words of keys, from a generator that Gymnasium seeds."""
+    return generator.integers(2**32, size=(*batch_shape, 2), dtype=np.uint32)
 
 
 class ActionCheck:
@@ -82,7 +82,7 @@ class ActionCheck:
 
     def __call__(self, actions: Any, masks: np.ndarray | None) -> np.ndarray:
         """Return the actions in the space's dtype, with the fallback for those masked out."""
-        actions = np.asarray(checks.as_array("action", actions))
+        actions = np.asarray(checks.view_array("action", actions))
         if not self._plainly_valid(actions):
             if not self._choices:
                 with np.errstate(over="ignore"):

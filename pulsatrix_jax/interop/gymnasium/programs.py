@@ -5,7 +5,6 @@ compiled in, the state stays on the device, and a step's results come back as tw
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +15,8 @@ from jax import Array
 
 from pulsatrix_jax.core import trees
 from pulsatrix_jax.core.keys import fast_split
-from pulsatrix_jax.core.messages import drop_checkify
 from pulsatrix_jax.envs.base import Environment, EnvState
-from pulsatrix_jax.envs.episode import StepResult, observe_physics
+from pulsatrix_jax.envs.episode import StepResult, is_truncated, observe_physics
 
 # The columns of a report's signals. The action mask, if there is one, follows them.
 REWARD, TERMINATED, TRUNCATED, MASK = 0, 1, 2, slice(3, None)
@@ -27,10 +25,12 @@ Report = tuple[Array, Array]
 
 
 class Carry(NamedTuple):
-    """What stays on the device. The key is held as its words, which dispatch faster."""
+    """What stays on the device. Each instance's key is held as its words, which dispatch faster."""
 
     words: Array
     state: EnvState
+    envs: Environment | None = None
+    """A row of fields for each instance, once they differ from those compiled in."""
 
 
 class Programs:
@@ -41,60 +41,54 @@ class Programs:
 
     def __init__(self, env: Environment, num_envs: int | None, mode: AutoresetMode) -> None:
         self.env, self.num_envs, self.mode = env, num_envs, mode
-        self.reset = jax.jit(drop_checkify(self._reset))
-        self.reset_some = jax.jit(drop_checkify(self._reset_some))
-        self.step = jax.jit(drop_checkify(self._step))
+        self.reset, self.reset_some, self.step = (
+            jax.jit(one if num_envs is None else jax.vmap(one))
+            for one in (self._reset, self._reset_some, self._step)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return programs, (self.env, self.num_envs, self.mode)
 
-    def _reset(self, words: Array, initial_states: Array | None) -> tuple[Carry, Report]:
-        words, keys = self._split(words)
-        if initial_states is None:
-            state, _ = self._map(self.env.reset)(keys)
-        else:
-            state, _ = self._map(self.env.reset_to)(initial_states)
-        return Carry(words, state), self._report(state)
+    def _reset(
+        self, words: Array, initial_state: Array | None, own: Environment | None = None
+    ) -> tuple[Carry, Report]:
+        env, (words, key) = own or self.env, _split(words)
+        state, _ = env.reset(key) if initial_state is None else env.reset_to(initial_state)
+        return Carry(words, state, own), _report(env, state)
 
     def _reset_some(self, fresh: Carry, carry: Carry, chosen: Array) -> tuple[Carry, Report]:
-        state = trees.where(chosen, fresh.state, carry.state)
-        return Carry(fresh.words, state), self._report(state)
+        carry = trees.where(chosen, fresh, carry)
+        return carry, _report(carry.envs or self.env, carry.state)
 
-    def _step(self, carry: Carry, actions: Array) -> tuple[Carry, Report, Report | None]:
-        """The second report is that of the new episodes, in same-step mode."""
-        words, keys = self._split(carry.words)
-        state, result = self._map(self.env.step)(keys, carry.state, actions)
+    def _step(self, carry: Carry, action: Array) -> tuple[Carry, Report, Report | None]:
+        """The second report is that of the new episode, in same-step mode."""
+        env, (words, key) = carry.envs or self.env, _split(carry.words)
+        state, result = env.step(key, carry.state, action)
         if self.mode == AutoresetMode.DISABLED:
-            return Carry(words, state), self._report(state, result), None
-        (words, fresh), _ = self._reset(words, None)
+            return Carry(words, state, carry.envs), _report(env, state, result), None
+        fresh, _ = self._reset(words, None, carry.envs)
         if self.mode == AutoresetMode.SAME_STEP:
-            following = trees.where(result.done, fresh, state)
-            return Carry(words, following), self._report(state, result), self._report(following)
-        ended = carry.state.terminated
-        if (limit := self.env.time_limit) is not None:
-            ended |= carry.state.episode.length >= int(limit)
-        state = trees.where(ended, fresh, state)
+            following = trees.where(result.done, fresh.state, state)
+            reports = _report(env, state, result), _report(env, following)
+            return fresh._replace(state=following), *reports
+        ended = carry.state.terminated | is_truncated(env, carry.state.episode)
+        state = trees.where(ended, fresh.state, state)
         result = trees.where(ended, jax.tree.map(jnp.zeros_like, result), result)
-        return Carry(words, state), self._report(state, result), None
+        return fresh._replace(state=state), _report(env, state, result), None
 
-    def _report(self, state: EnvState, result: StepResult | None = None) -> Report:
-        def one(state: EnvState, result: StepResult | None) -> Report:
-            observation = observe_physics(self.env, state.episode.physics)
-            values = (result.reward, result.terminated, result.truncated) if result else (0, 0, 0)
-            parts = [jnp.stack([jnp.float32(value) for value in values])]
-            if self.env.has_mask:
-                parts.append(jnp.float32(self.env.valid_actions_mask(observation)))
-            return observation, jnp.concatenate(parts)
 
-        return self._map(one)(state, result)
+def _report(env: Environment, state: EnvState, result: StepResult | None = None) -> Report:
+    observation = observe_physics(env, state.episode.physics)
+    values = (result.reward, result.terminated, result.truncated) if result else (0, 0, 0)
+    parts = [jnp.stack([jnp.float32(value) for value in values])]
+    if env.has_mask:
+        parts.append(jnp.float32(env.valid_actions_mask(observation)))
+    return observation, jnp.concatenate(parts)
 
-    def _split(self, words: Array) -> tuple[Array, Array]:
-        key, subkey = fast_split(jax.random.wrap_key_data(words, impl="threefry2x32"))
-        keys = subkey if self.num_envs is None else fast_split(subkey, self.num_envs)
-        return jax.random.key_data(key), keys
 
-    def _map(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return function if self.num_envs is None else jax.vmap(function)
+def _split(words: Array) -> tuple[Array, Array]:
+    key, subkey = fast_split(jax.random.wrap_key_data(words, impl="threefry2x32"))
+    return jax.random.key_data(key), subkey
 
 
 class _ByValue:

@@ -1,5 +1,6 @@
 """Many instances of one of our environments as a Gymnasium vector environment."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -10,7 +11,7 @@ from gymnasium.vector.utils import batch_space
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.envs.base import Environment, EnvState, check_environment
-from pulsatrix_jax.interop.gymnasium import host
+from pulsatrix_jax.interop.gymnasium import host, instances
 from pulsatrix_jax.interop.gymnasium.programs import (
     MASK,
     REWARD,
@@ -54,6 +55,8 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._check_actions = host.ActionCheck(env, (self.num_envs,), fallback_action)
         self._programs = programs(env, self.num_envs, self.autoreset_mode)
+        self._instances = [env] * self.num_envs
+        self._own_fields: Environment | None = None
         self._carry: Carry | None = None
         self._masks: np.ndarray | None = None
         self._ended = np.zeros(self.num_envs, bool)  # Episodes that wait for their reset.
@@ -69,19 +72,23 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
         return self._started().state
 
     def reset(
-        self, *, seed: int | None = None, options: Info | None = None
+        self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None
     ) -> tuple[np.ndarray, Info]:
         """Start an episode in every instance, or in those of `options["reset_mask"]`.
 
-        They start at random, or at their rows of `options["initial_states"]`.
+        `seed` is one number, or a number or None for each instance. They start at random, at their
+        rows of `options["initial_states"]`, or all at `options["initial_state"]`.
         """
-        chosen, starts = host.read_options(options, "reset_mask", "initial_states")
+        chosen, starts, start = host.read_options(
+            options, "reset_mask", "initial_states", "initial_state"
+        )
         rows = (self.num_envs,)
+        if start is not None:
+            starts = np.stack([start] * self.num_envs)
         starts = host.check_initial_states(self.environment, "initial_states", starts, rows)
         if chosen is not None:
             chosen = np.asarray(checks.check_flags("reset_mask", chosen, rows))
-        super().reset(seed=seed)
-        carry, report = self._programs.reset(host.draw_words(self.np_random), starts)
+        carry, report = self._programs.reset(self._words(seed), starts, self._own_fields)
         if chosen is None or chosen.all():
             self._ended[:] = False
         else:
@@ -99,8 +106,11 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
                 f"the episodes of instances {np.flatnonzero(self._ended).tolist()} have ended; "
                 'call reset(options={"reset_mask": terminated | truncated})'
             )
-        if masks is not None:  # The action of a step that only resets is ignored.
-            masks = np.where(self._ended[:, None], 1, masks)
+        if self._ended.any():  # The action of a step that only resets is ignored.
+            masks = None if masks is None else np.where(self._ended[:, None], 1, masks)
+            actions = np.array(checks.view_array("action", actions))
+            if actions.shape[:1] == self._ended.shape:
+                actions[self._ended] = 0
         self._carry, report, following = self._programs.step(
             carry, self._check_actions(actions, masks)
         )
@@ -121,7 +131,58 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
             return None
         states = jax.device_get(self.state)
         rows = (jax.tree.map(lambda x, i=i: x[i], states) for i in range(self.num_envs))
-        return tuple(np.array(self.environment.render(state)) for state in rows)
+        return tuple(
+            np.array(env.render(state)) for env, state in zip(self._instances, rows, strict=True)
+        )
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Give each instance's attribute, or what it returns if it is a method."""
+        if name == "render":
+            return self.render() or (None,) * self.num_envs
+        if name in ("observation_space", "action_space"):
+            return (getattr(self, f"single_{name}"),) * self.num_envs
+        if name in ("metadata", "render_mode", "spec"):
+            return (getattr(self, name),) * self.num_envs
+        values = (instances.get_attribute(env, name) for env in self._instances)
+        return tuple(value(*args, **kwargs) if callable(value) else value for value in values)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Give each instance's attribute, such as "gravity"."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set a numeric field to one value, or to those of a list or tuple, one per instance."""
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        self._check_length("values", values)
+        pairs = zip(self._instances, values, strict=True)
+        changed = [instances.with_field(env, name, value) for env, value in pairs]
+        self._instances, self._own_fields = changed, instances.stacked(changed)
+        if self._carry is not None:
+            self._carry = self._carry._replace(envs=self._own_fields)
+
+    def _words(self, seed: Any) -> np.ndarray:
+        """Each instance's key: a new one where it is seeded, else the one that it has."""
+        is_one_seed = seed is not None and not np.iterable(seed)
+        if is_one_seed:
+            super().reset(seed=checks.check_size("seed", seed, 0, 2**128))
+        if is_one_seed or self._carry is None:
+            words = host.draw_words(self.np_random, (self.num_envs,))
+        else:
+            words = np.array(self._carry.words)
+        if np.iterable(seed):
+            self._check_length("seed", seed)
+            for index, own in enumerate(seed):
+                if own is not None:
+                    generator = np.random.default_rng(checks.check_size("seed", own, 0, 2**128))
+                    words[index] = host.draw_words(generator)
+        return words
+
+    def _check_length(self, name: str, values: Any) -> None:
+        if len(values) != self.num_envs:
+            raise ValueError(
+                f"{name}: expected one for each of {self.num_envs} instances, got {len(values)}"
+            )
 
     def _started(self) -> Carry:
         if self._carry is None:
