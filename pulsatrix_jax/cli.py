@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
-import jax
 import platformdirs
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
@@ -18,13 +17,15 @@ from pulsatrix_jax.agents import presets
 from pulsatrix_jax.agents.base import Agent
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.envs.registry import ENVIRONMENTS
-from pulsatrix_jax.experiment import animation
 from pulsatrix_jax.experiment.cluster import Cluster
-from pulsatrix_jax.experiment.fit import MAX_SEEDS, fit, load_run
-from pulsatrix_jax.experiment.folder import read_plan
+from pulsatrix_jax.experiment.compilation_cache import compilation_cache
+from pulsatrix_jax.experiment.fit import fit, load_run
+from pulsatrix_jax.experiment.folder import MAX_SEEDS, read_plan
+from pulsatrix_jax.experiment.interrupts import Interrupts
 from pulsatrix_jax.experiment.processes import first_seed_here, is_first_process, on_first_process
 from pulsatrix_jax.experiment.rebuilding import build_from_settings
 from pulsatrix_jax.experiment.run import Diverged, Run
+from pulsatrix_jax.experiment.video import check_video, write_video
 from pulsatrix_jax.interop.presets import pair_names, preset
 
 PROGRAM = "pulsatrix-jax"
@@ -41,8 +42,6 @@ environments: {", ".join(ENVIRONMENTS)},
 Training again with the same --out resumes. To share one run between processes, start each with
     --coordinator HOST:PORT --num-processes N --process-id I [--bind-address HOST:PORT]
 or with --distributed, where JAX detects the cluster."""
-VIDEO = "episode.gif"
-CACHE_BYTES = 2**30
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,24 +89,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         cluster, arguments = tyro.cli(
             Cluster, args=arguments[1:], return_unknown_args=True, add_help=False, prog=PROGRAM
         )
-        _cache_compiled_programs()
         cluster.join()  # Before JAX first computes, as building an environment may.
-        _COMMANDS[command](arguments)
-    except (ValueError, OSError, ModuleNotFoundError, Diverged) as error:
-        print(f"{PROGRAM}: error: {error}", file=sys.stderr)
+        with compilation_cache(platformdirs.user_cache_dir(PROGRAM)), Interrupts():
+            _COMMANDS[command](arguments)
+    except (ValueError, OSError, MemoryError, ModuleNotFoundError, Diverged) as error:
+        print(f"{PROGRAM}: error: {str(error) or 'out of memory'}", file=sys.stderr)
         return 1 if isinstance(error, Diverged) else 2
     except KeyboardInterrupt:
         print(f"{PROGRAM}: interrupted", file=sys.stderr)
         return 130
     return 0
-
-
-def _cache_compiled_programs() -> None:
-    """Keep what is compiled for the next run, unless the user has set JAX's cache up already."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir(PROGRAM))
-        jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _list(arguments: list[str]) -> None:
@@ -136,7 +127,7 @@ def _train(arguments: list[str]) -> None:
     count = checks.check_size("seeds", options.seeds, high=MAX_SEEDS)
     seeds = range(options.first_seed, options.first_seed + count)
     if options.video:
-        _check_video(options.agent)
+        check_video(options.agent, options.out)
     with _folder(options.out, "-".join(pair).replace(":", "-")) as out:
         run = fit(
             options.agent,
@@ -154,15 +145,10 @@ def _evaluate(arguments: list[str]) -> None:
         EvaluateOptions, args=arguments, prog=f"{PROGRAM} evaluate", registry=_registry
     )
     if options.video:
-        _check_video(build_from_settings(read_plan(options.folder.expanduser())["settings"]))
+        settings = read_plan(options.folder.expanduser())["settings"]
+        check_video(build_from_settings(settings), options.folder)
     run = load_run(options.folder, eval_episodes=options.eval_episodes)
     _report(run, options.folder, options.video)
-
-
-def _check_video(agent: Agent) -> None:
-    if not agent.env.can_render:
-        raise ValueError("--video: only the built-in environments can be drawn")
-    animation.check_can_animate(agent.env)
 
 
 def _report(run: Run, out: Path, video: bool) -> None:
@@ -177,7 +163,7 @@ def _report(run: Run, out: Path, video: bool) -> None:
         distances = ", ".join(f"{value:.3g}" for value in run.summary["total_variation"])
         print(f"Total variation from the target by seed: {distances}")
     if video:
-        animation.animate_agent(state.key, run.agent, state).save(out.expanduser() / VIDEO)
+        write_video(run.agent, state, out)
     print(f"Files: {out}")
 
 

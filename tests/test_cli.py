@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -63,6 +64,11 @@ def test_flags_reach_the_run_and_each_run_gets_a_folder(tmp_path, capsys):
         ("train ppo cartpole --gamma 2", "gamma: expected a value in [0, 1]"),
         ("train ppo cartpole --seeds 0", "seeds: expected at least 1"),
         ("train ppo cartpole --num-envs 0", "num_envs: expected at least 1"),
+        ("train ppo cartpole --max-grad-norm 0", "max_grad_norm: expected a value above 0, or inf"),
+        ("train dqn cartpole --learning-starts 1e6", "at most the run's 49,920 steps"),
+        ("train dqn cartpole --learning-starts 1e10", "learning_starts: expected whole numbers"),
+        ("train dqn cartpole --capacity 2e9 --seeds 1e4", "the run's state needs"),
+        ("train ppo cartpole --num-envs 1e9", "the steps of one update: expected at most"),
         ("train gflownet hypergrid --objective x", "choose from trajectory-balance"),
     ],
 )
@@ -83,6 +89,72 @@ def test_presets_are_listed_and_explain_their_flags(pair, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["train", *pair.split(), "--help"])
     assert "--learning-rate" in capsys.readouterr().out
+
+
+def command(*arguments, before="", **variables):
+    code = f"{before}\nimport sys, pulsatrix_jax_command as c; sys.exit(c.main())"
+    return subprocess.run(
+        [sys.executable, "-c", code, *arguments],
+        capture_output=True,
+        text=True,
+        env=os.environ | variables,
+    )
+
+
+def test_a_run_that_exceeds_the_address_limit_gets_one_line(tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_AS, (8 * 2**30,) * 2)"
+    done = command("train", "dqn", "cartpole", "--capacity", "3e8", before=limit)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and "needs 14.5 GB of memory" in line
+
+
+def test_ctrl_c_while_importing_is_not_lost():
+    swallow = """
+import signal, sys
+class Finder:
+    def find_spec(self, name, *_):
+        if name == "jax":
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                pass
+sys.meta_path.insert(0, Finder())"""
+    done = command("list", before=swallow)
+    assert (done.returncode, done.stdout, done.stderr) == (130, "", "pulsatrix-jax: interrupted\n")
+
+
+def test_the_cache_heals_and_keeps_the_users_size(tmp_path):
+    code = """
+import jax, sys
+from pathlib import Path
+from pulsatrix_jax.experiment.compilation_cache import compilation_cache
+with compilation_cache("cache"):
+    jax.numpy.sin(1.0)
+    (entry,) = Path("cache").glob("jit_sin-*-cache")
+    entry.write_bytes(entry.read_bytes()[:99])
+    jax.clear_caches()
+    jax.numpy.sin(1.0)
+    sys.exit(print(entry.stat().st_size > 99, jax.config.jax_compilation_cache_max_size))"""
+    done = command(before=code, JAX_COMPILATION_CACHE_MAX_SIZE="12345678")
+    assert (done.stdout, done.stderr) == ("True 12345678\n", "")
+
+
+@pytest.mark.parametrize(
+    ("variables", "address"),
+    [
+        ({"SLURMD_NODENAME": "node7", "SLURM_JOB_ID": "4099"}, "node7:61443"),
+        ({"JAX_COORDINATOR_PORT": "77"}, f"{socket.gethostname()}:77"),
+        ({"JAX_COORDINATOR_ADDRESS": "10.0.0.1:5"}, "10.0.0.1:5"),
+    ],
+)
+def test_a_detected_cluster_listens_on_one_address(variables, address, monkeypatch):
+    calls = []
+    monkeypatch.setattr("jax.distributed.initialize", lambda *_, **options: calls.append(options))
+    monkeypatch.setattr(os, "environ", os.environ | variables)
+    assert main(["list", "--distributed"]) == 0
+    assert calls[0]["coordinator_bind_address"] == address
+    agreed = os.environ.get("JAX_COORDINATOR_ADDRESS") or os.environ["JAX_COORDINATOR_PORT"]
+    assert address.endswith(agreed)
 
 
 def test_importing_loads_nothing_optional():

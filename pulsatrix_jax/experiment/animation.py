@@ -55,16 +55,25 @@ class Animation:
         checks.check_positive(frame_seconds=self.frame_seconds)
         object.__setattr__(self, "frames", frames)
 
-    def gif(self) -> bytes:
-        """The bytes of a GIF file, which pauses on the last frame."""
+    def gif(self, comment: bytes = b"") -> bytes:
+        """The bytes of a GIF file, which pauses on the last frame and holds the `comment`."""
         image = require("PIL.Image", "plot")
-        first, *rest = (image.fromarray(frame).quantize() for frame in self.frames)
+        exact = image.Quantize.MEDIANCUT  # It keeps up to 256 colours as they are.
+        first, *rest = (image.fromarray(frame).quantize(method=exact) for frame in self.frames)
         seconds = np.full(len(self.frames), self.frame_seconds, float)
         seconds[-1] += FINAL_PAUSE
         durations = [10 * round(100 * s) for s in seconds.clip(SHORTEST_FRAME, LONGEST_FRAME)]
         file = io.BytesIO()
         duration = durations if rest else durations[0]
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
+        first.save(
+            file,
+            "GIF",
+            save_all=True,
+            append_images=rest,
+            duration=duration,
+            loop=0,
+            comment=comment,
+        )
         return file.getvalue()
 
     def save(self, path: str | os.PathLike[str]) -> None:

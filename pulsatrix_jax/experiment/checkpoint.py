@@ -20,10 +20,11 @@ from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.experiment import files, storage
 from pulsatrix_jax.experiment.layout import Block, blocks_of, settings_of
+from pulsatrix_jax.experiment.migrations import is_added_since
 from pulsatrix_jax.experiment.processes import on_first_process
 from pulsatrix_jax.experiment.settings import describe_differences
 
-FORMAT, VERSION = "pulsatrix-jax checkpoint", 1
+FORMAT, VERSION = "pulsatrix-jax checkpoint", 2
 MANIFEST, CONTENTS = "checkpoint.json", "contents.json"
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
 
@@ -69,12 +70,17 @@ def write_checkpoint(
             return data.name
 
         data = path / on_first_process(begin)
-        storage.write_blocks(data, blocks, outline)
+        try:
+            storage.write_blocks(data, blocks, outline)
+        except (ValueError, OSError) as error:  # TensorStore reports a full disk as a ValueError.
+            raise OSError(f"could not save to {str(path)!r}: {_cause(error)}") from error
 
         def commit() -> None:
             for name, body in {**attachments, CONTENTS: json.dumps(contents).encode()}.items():
                 files.write_atomically(data / name, body)
-            names = sorted(f.relative_to(data).as_posix() for f in data.rglob("*") if f.is_file())
+            written = sorted(data.rglob("*"))
+            files.sync(*written, data, path)
+            names = [f.relative_to(data).as_posix() for f in written if f.is_file()]
             _write_manifest(path, data.name, {name: _checksum(data / name) for name in names})
             stack.close()
 
@@ -92,7 +98,17 @@ def read_checkpoint(path: str | os.PathLike[str], like: PyTree) -> tuple[PyTree,
         try:
             on_first_process(lambda: _check_files(path, manifest))  # noqa: B023
             contents = json.loads((data / CONTENTS).read_bytes())
-            _check_match(path, contents, like, blocks)
+            stored = [
+                block
+                for block in blocks
+                if block.names[0] in contents["arrays"]
+                or not is_added_since(manifest["version"], block)
+            ]
+            _check_match(path, contents, like, stored)
+            if not set(contents["attachments"]) <= set(manifest["checksums"]):
+                raise ValueError(
+                    f"the checkpoint at {str(path)!r} is damaged: an attachment is not its own file"
+                )
             attachments = {name: (data / name).read_bytes() for name in contents["attachments"]}
             leaves = storage.read_blocks(data, blocks, contents["arrays"])
             return jax.tree.unflatten(jax.tree.structure(like), leaves), attachments
@@ -106,6 +122,12 @@ def has_checkpoint(path: Path) -> bool:
     """Whether a save has finished. Raises if the folder is damaged, or is something else."""
     _check_replaceable(path)
     return (path / MANIFEST).exists() and _read_manifest(path)["data"] is not None
+
+
+def _cause(error: Exception) -> str:
+    """The system's own words, out of a message that can run to pages."""
+    code = re.search(r"OS error (\d+)", str(error))
+    return os.strerror(int(code[1])) if code else str(error).partition("\n")[0][:200]
 
 
 def _checked_blocks(name: str, state: PyTree) -> list[Block]:
@@ -168,6 +190,8 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     data, checksums = manifest["data"], manifest["checksums"]
     if (data or checksums) and not (_DATA_FOLDER.fullmatch(data or "") and CONTENTS in checksums):
         raise ValueError(f"{str(path / MANIFEST)!r} is damaged")
+    if any(Path(name).anchor or ".." in Path(name).parts for name in checksums):
+        raise ValueError(f"{str(path / MANIFEST)!r} is damaged: it names a file outside its folder")
     return manifest
 
 

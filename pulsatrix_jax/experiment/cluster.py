@@ -1,11 +1,15 @@
 """Join the command's processes through `jax.distributed`."""
 
 import dataclasses
+import os
 import re
+import socket
 
 import jax
 
 from pulsatrix_jax.core import checks
+
+FIRST_PORT, NUM_PORTS = 61440, 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +42,15 @@ class Cluster:
             self.num_processes,
             self.process_id,
             cluster_detection_method=detection,
-            # Left to itself, JAX listens on every interface.
-            coordinator_bind_address=self.bind_address or self.coordinator,
+            coordinator_bind_address=self._bind_address(),
         )
+
+    def _bind_address(self) -> str:
+        """Where process 0 listens. Left to itself, JAX would on every interface."""
+        chosen = self.bind_address or os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")
+        if address := chosen or self.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS"):
+            return address
+        # JAX tells no one the address that it detects, so all processes must agree on its port.
+        job = os.environ.get("SLURM_JOB_ID", "0")
+        port = os.environ.setdefault("JAX_COORDINATOR_PORT", str(FIRST_PORT + int(job) % NUM_PORTS))
+        return f"{os.environ.get('SLURMD_NODENAME') or socket.gethostname()}:{port}"

@@ -13,15 +13,15 @@ import numpy as np
 from pulsatrix_jax.agents.base import Agent, check_agent, count_updates
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.experiment.files import local_path
-from pulsatrix_jax.experiment.folder import RunFolder, read_plan
+from pulsatrix_jax.experiment.folder import RunFolder, list_seeds, read_plan
+from pulsatrix_jax.experiment.interrupts import Interrupts
+from pulsatrix_jax.experiment.memory import explained_exhaustion
 from pulsatrix_jax.experiment.processes import is_first_process
 from pulsatrix_jax.experiment.programs import Programs
 from pulsatrix_jax.experiment.rebuilding import build_from_settings
 from pulsatrix_jax.experiment.run import Diverged, History, Run
 from pulsatrix_jax.experiment.settings import describe_settings
 from pulsatrix_jax.experiment.training import train_seeds
-
-MAX_SEEDS = 2**16
 
 
 def fit(
@@ -41,7 +41,7 @@ def fit(
     (by default, about once a minute). The same call resumes the run. Raises `Diverged` on NaN.
     """
     check_agent(agent)
-    seeds = _list_seeds(seeds)
+    seeds = list_seeds(seeds)
     num_updates = count_updates(agent, total_steps)
     total_steps = num_updates * agent.steps_per_update
     eval_episodes = checks.check_size("eval_episodes", eval_episodes)
@@ -52,7 +52,8 @@ def fit(
     folder = None if out is None else RunFolder(local_path("out", out), agent, seeds)
     progress = progress and is_first_process()
 
-    with folder.claim(total_steps) if folder else contextlib.nullcontext():
+    claim = folder.claim(total_steps) if folder else contextlib.nullcontext()
+    with Interrupts() as interrupts, explained_exhaustion(), claim:
         start = time.perf_counter()
         programs = Programs(agent, seeds)
         if progress:
@@ -72,6 +73,7 @@ def fit(
         state = advance(state, 0, 0, num_updates)[0]  # No updates: this waits for the compiler.
         compile_seconds = time.perf_counter() - start
 
+        interrupts.stop_if_received()
         if folder:
             folder.begin(total_steps, history)
         state = train_seeds(
@@ -81,6 +83,7 @@ def fit(
             history,
             num_updates=num_updates,
             folder=folder,
+            interrupts=interrupts,
             checkpoint_every=checkpoint_every,
             progress=progress,
         )
@@ -101,7 +104,9 @@ def load_run(
     eval_episodes = checks.check_size("eval_episodes", eval_episodes)
     plan = read_plan(path)
     agent = build_from_settings(plan["settings"]) if agent is None else agent
-    check_agent(agent)
+    if not isinstance(agent, Agent):
+        check_agent(agent)
+    Agent.check(agent)  # Not its own checks: a run opens even if its settings would now be refused.
     folder = RunFolder(path, agent, plan["seeds"])
     folder.check_settings()
     programs = Programs(agent, folder.seeds)
@@ -147,10 +152,3 @@ def _evaluated(
 def _describe_device(programs: Programs) -> dict[str, Any]:
     devices = programs.placement.mesh.devices
     return {"device": devices[0].device_kind, "num_devices": devices.size}
-
-
-def _list_seeds(seeds: Any) -> list[int]:
-    if np.ndim(seeds) == 0:
-        return list(range(checks.check_size("seeds", seeds, high=MAX_SEEDS)))
-    checks.check_size("the number of seeds", len(seeds), high=MAX_SEEDS)
-    return [checks.check_size("seed", seed, low=0, high=2**32 - 1) for seed in seeds]

@@ -5,13 +5,14 @@ import csv
 import io
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from pulsatrix_jax.agents.base import Agent
+from pulsatrix_jax.core import checks
 from pulsatrix_jax.experiment import checkpoint, files, plots
 from pulsatrix_jax.experiment.processes import on_first_process
 from pulsatrix_jax.experiment.run import History, Run
@@ -25,6 +26,7 @@ METRICS, CURVE, SUMMARY, CHECKPOINT = RESULTS = (
 )
 PLAN, HISTORY = "run.json", "history.npz"
 FORMAT, VERSION = "pulsatrix-jax run", 1
+MAX_SEEDS = 2**16
 
 
 class RunFolder:
@@ -32,6 +34,8 @@ class RunFolder:
 
     def __init__(self, path: Path, agent: Agent, seeds: list[int]) -> None:
         self.path, self.agent, self.seeds = path, agent, seeds
+        # Now, as on resuming: tracing the agent's functions may change what they close over.
+        self._settings = describe_settings(agent)
 
     @contextlib.contextmanager
     def claim(self, total_steps: int) -> Iterator[None]:
@@ -97,11 +101,16 @@ class RunFolder:
         checkpoint.write_checkpoint(self.path / CHECKPOINT, state, {HISTORY: history.to_bytes()})
 
     def begin(self, total_steps: int, history: History) -> None:
-        """Record the plan, and take the metrics back to where the checkpoint is."""
+        """Record the plan, and take the other files back to where the checkpoint is."""
+
+        def remove_results() -> None:
+            for name in (SUMMARY, CURVE):
+                (self.path / name).unlink(missing_ok=True)
+
+        if history.num_updates * self.agent.steps_per_update < total_steps:
+            on_first_process(remove_results)
         plan = {"format": FORMAT, "version": VERSION, "seeds": self.seeds}
-        self._write_json(
-            PLAN, plan | {"total_steps": total_steps, "settings": describe_settings(self.agent)}
-        )
+        self._write_json(PLAN, plan | {"total_steps": total_steps, "settings": self._settings})
         self._write(METRICS, self._rows(history, 0).encode())
 
     def append_metrics(self, history: History) -> None:
@@ -157,4 +166,17 @@ def read_plan(path: Path) -> dict[str, Any]:
     if not (path / PLAN).is_file():
         raise FileNotFoundError(f"no run at {str(path)!r}: it has no {PLAN}")
     shape = {"seeds": list, "total_steps": int, "settings": dict}
-    return files.read_versioned(path / PLAN, FORMAT, VERSION, shape)
+    plan = files.read_versioned(path / PLAN, FORMAT, VERSION, shape)
+    try:
+        return plan | {"seeds": list_seeds(plan["seeds"])}
+    except ValueError as error:
+        raise ValueError(f"{str(path / PLAN)!r} is damaged: {error}") from None
+
+
+def list_seeds(seeds: Any) -> list[int]:
+    """Return a run's seeds, given as a sequence or as their count."""
+    if not np.iterable(seeds) or isinstance(seeds, str):
+        return list(range(checks.check_size("seeds", seeds, high=MAX_SEEDS)))
+    seeds = cast(Sequence[Any], seeds)
+    checks.check_size("the number of seeds", len(seeds), high=MAX_SEEDS)
+    return [checks.check_size("seed", seed, low=0, high=2**32 - 1) for seed in seeds]

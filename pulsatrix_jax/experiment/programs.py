@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -19,7 +19,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pulsatrix_jax.agents.base import Agent, Metrics, evaluate, run_update
 from pulsatrix_jax.core import shards
 from pulsatrix_jax.core.keys import key_from_seed
+from pulsatrix_jax.core.nans import is_debugging_nans
 from pulsatrix_jax.core.types import PyTree
+from pulsatrix_jax.experiment import memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,14 +92,17 @@ class Programs:
         self._rows = self.placement.pad(np.array(seeds, np.uint32))
         shapes = jax.eval_shape(functools.partial(_init, self.placement), agent, self._rows)
         self._working = self._placed(shapes)
+        self._check_fits(
+            "the run's state", sum(map(_bytes_per_device, jax.tree.leaves(self._working)))
+        )
         self.like = self._placed(jax.eval_shape(self.placement.unpad, shapes))
         """The shapes and shardings of the state that is saved and returned."""
 
     def compile_init(self) -> Callable[[], Any]:
         """Start compiling `init() -> state`."""
         jitted = jax.jit(_init, static_argnums=0, out_shardings=_shardings(self._working))
-        compiled = _compile(jitted.lower(self.placement, self.agent, self._rows))
-        return lambda: compiled.result()(self.agent, self._rows)
+        compiled = self._compile(jitted, self._rows)
+        return lambda: compiled(self._rows)
 
     def pad(self, state: Any) -> Any:
         """Turn a saved state into a working one."""
@@ -111,19 +116,41 @@ class Programs:
         """Start compiling `advance(state, first, stop, updates) -> (state, metrics, finite)`."""
         outputs = _shardings(self._working), self.placement.everywhere
         jitted = jax.jit(_advance, static_argnums=0, donate_argnums=2, out_shardings=outputs)
-        compiled = _compile(jitted.lower(self.placement, self.agent, self._working, 0, 0, 1))
+        compiled = self._compile(jitted, self._working, 0, 0, 1)
 
         def advance(state: Any, *bounds: int) -> tuple[Any, Metrics, Any]:
-            state, report = compiled.result()(self.agent, state, *bounds)
+            state, report = compiled(state, *bounds)
             return state, *jax.device_get(report)
 
         return advance
 
     def compile_evaluate(self, num_episodes: int) -> Callable[[Any], tuple[np.ndarray, Metrics]]:
         """Start compiling `evaluate(state) -> (mean returns, scores)`."""
-        jitted = jax.jit(_evaluate, static_argnums=(0, 3), out_shardings=self.placement.everywhere)
-        compiled = _compile(jitted.lower(self.placement, self.agent, self._working, num_episodes))
-        return lambda state: jax.device_get(compiled.result()(self.agent, state))
+        function = _evaluating(num_episodes)
+        jitted = jax.jit(function, static_argnums=0, out_shardings=self.placement.everywhere)
+        compiled = self._compile(jitted, self._working)
+        return lambda state: jax.device_get(compiled(state))
+
+    def _compile(self, jitted: Any, *examples: Any) -> Callable[..., Any]:
+        """Compile `jitted(placement, agent, ...)` in a thread, while this one traces the next."""
+        if jax.config.jax_disable_jit or is_debugging_nans():  # type: ignore[attr-defined]
+            # Both work by running the Python code again, which a compiled program cannot.
+            return functools.partial(jitted, self.placement, self.agent)
+        pool = ThreadPoolExecutor(1)
+        compiling = pool.submit(jitted.lower(self.placement, self.agent, *examples).compile)
+        pool.shutdown(wait=False)
+
+        @functools.cache
+        def program() -> jax.stages.Compiled:
+            if use := compiling.result().memory_analysis():
+                outputs = use.output_size_in_bytes - use.alias_size_in_bytes
+                self._check_fits("the run's work", outputs + use.temp_size_in_bytes)
+            return compiling.result()
+
+        return lambda *arguments: program()(self.agent, *arguments)
+
+    def _check_fits(self, what: str, bytes_per_device: int) -> None:
+        memory.check_fits(what, bytes_per_device, self.placement.mesh.local_devices)
 
     def _convert(self, function: Callable[[Any], Any], state: Any, like: Any) -> Any:
         if len(self._rows) == self.placement.num_seeds:
@@ -138,12 +165,9 @@ class Programs:
         )
 
 
-def _compile(lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
-    """Compile in a thread, while this one traces the next program."""
-    pool = ThreadPoolExecutor(1)
-    compiled = pool.submit(lowered.compile)
-    pool.shutdown(wait=False)
-    return compiled
+def _bytes_per_device(x: jax.ShapeDtypeStruct) -> int:
+    shape = x.sharding.shard_shape(x.shape) if x.sharding else x.shape
+    return math.prod(shape) * x.dtype.itemsize
 
 
 def _shardings(shapes: PyTree) -> PyTree:
@@ -162,7 +186,7 @@ def _advance(placement: Placement, agent: Agent, state: Any, *bounds: Array) -> 
 
 def _update_seeds(
     state: Any, agent: Agent, first: Array, stop: Array, num_updates: Array
-) -> tuple[Any, Metrics, Array]:
+) -> tuple[Any, Metrics, dict[str, Array]]:
     """Make updates `first` to `stop - 1`. The bounds are traced, so one program serves all."""
 
     @jax.jit
@@ -175,14 +199,24 @@ def _update_seeds(
     metrics = {
         name: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x for name, x in metrics.items()
     }
-    # The return is NaN until an episode ends; a NaN reward shows in the losses and parameters.
-    watched = (state.params, {**metrics, "episode_return": None})
-    finite = [jnp.isfinite(x).reshape(len(x), -1).all(1) for x in jax.tree.leaves(watched)]
-    return state, metrics, jnp.stack(finite).all(0)
+    return state, metrics, _finite_params(state.params)
 
 
-def _evaluate(placement: Placement, agent: Agent, state: Any, num_episodes: int) -> Any:
+def _finite_params(params: PyTree) -> dict[str, Array]:
+    """For each top-level part of the parameters, whether each seed's are all finite."""
+    parts: dict[str, Array] = {}
+    for path, x in jax.tree.leaves_with_path(params):
+        name = "params" + jax.tree_util.keystr(path[:1])
+        parts[name] = parts.get(name, True) & jnp.isfinite(x).reshape(len(x), -1).all(1)
+    return parts
+
+
+@functools.cache  # The same function each time, so that jit knows it.
+def _evaluating(num_episodes: int) -> Callable[..., Any]:
     def one_seed(state: Any, agent: Agent) -> tuple[Array, Metrics]:
         return evaluate(state.key, agent, state, num_episodes).mean(), agent.scores(state)
 
-    return placement.unpad(placement.over_devices(jax.vmap(one_seed, (0, None)))(state, agent))
+    def _evaluate(placement: Placement, agent: Agent, state: Any) -> Any:
+        return placement.unpad(placement.over_devices(jax.vmap(one_seed, (0, None)))(state, agent))
+
+    return _evaluate

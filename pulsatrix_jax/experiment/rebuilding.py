@@ -17,11 +17,18 @@ _MODULES = ("pulsatrix_jax", "pulsatrix_jax.agents", "pulsatrix_jax.interop")
 
 def build_from_settings(settings: Any, default: Any = None) -> Any:
     """Undo `describe_settings`, for an agent made of this library's own classes."""
+    try:
+        return _build(settings, default)
+    except TypeError as error:  # A field is missing, or holds something else.
+        raise ValueError(f"the run's settings are damaged: {error}") from None
+
+
+def _build(settings: Any, default: Any = None) -> Any:
     # A default, such as an activation function, may be something that JSON cannot hold.
     if settings == describe_settings(default):
         return default
     if isinstance(settings, list):
-        return tuple(map(build_from_settings, settings))
+        return tuple(map(_build, settings))
     if not isinstance(settings, dict):
         if callable(default) and not isinstance(default, type):
             raise _not_ours(settings)
@@ -32,7 +39,7 @@ def build_from_settings(settings: Any, default: Any = None) -> Any:
         if "source" in settings:
             default = _make_adapter(default, settings["source"])
     fields = {
-        field.name: build_from_settings(settings[field.name], getattr(default, field.name, None))
+        field.name: _build(settings[field.name], getattr(default, field.name, None))
         for field in setting_fields(default)
         if field.name in settings
     }
@@ -43,14 +50,19 @@ def build_from_settings(settings: Any, default: Any = None) -> Any:
 
 def _make_adapter(adapter: Any, source: str) -> Any:
     """Build another package's environment from a source that reads `name(option=value, ...)`."""
-    name, _, arguments = source.partition("(")
+    name, _, arguments = str(source).partition("(")
     try:
         call: Any = ast.parse(f"make({arguments}", mode="eval").body
         options = {option.arg: ast.literal_eval(option.value) for option in call.keywords}
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, AttributeError):
         raise _not_ours(source) from None
-    if name not in adapter.names():
+    if not hasattr(adapter, "names") or name not in adapter.names():
         raise _not_ours(source)
+    if adapter.needs_download(name):
+        raise ValueError(
+            f"the run uses {name}, whose files would have to be downloaded. To fetch them, call "
+            f"pulsatrix_jax.interop.{adapter.__name__}.make({name!r}), then retry"
+        )
     return adapter.make(name, **options)
 
 

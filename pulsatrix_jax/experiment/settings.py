@@ -11,6 +11,8 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from pulsatrix_jax.experiment.fingerprints import fingerprint
+
 MAX_DIFFERENCES_SHOWN = 8
 
 
@@ -18,11 +20,12 @@ def describe_settings(value: Any, saved: Any = None) -> Any:
     """An agent, or a part of one, as strict JSON that is the same in every process.
 
     A field that `saved` lacks is left out while it has its default, since it was added later.
+    So is the fingerprint of a function or object that `saved` knows by its name alone.
     """
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         settings = {"class": class_name(type(value))}
         for field in setting_fields(value):
-            earlier = saved.get(field.name) if isinstance(saved, dict) else None
+            earlier: Any = saved.get(field.name) if isinstance(saved, dict) else None
             described = describe_settings(getattr(value, field.name), earlier)
             is_new = isinstance(saved, dict) and field.name not in saved
             if not (is_new and described == describe_settings(field.default)):
@@ -33,16 +36,21 @@ def describe_settings(value: Any, saved: Any = None) -> Any:
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, tuple | list):
-        return [describe_settings(item) for item in value]
+        earlier = dict(enumerate(saved)) if isinstance(saved, list) else {}
+        return [describe_settings(item, earlier.get(i)) for i, item in enumerate(value)]
     if isinstance(value, set | frozenset):
         return sorted(map(describe_settings, value), key=str)
     if isinstance(value, Mapping):
-        return {str(name): describe_settings(item) for name, item in value.items()}
+        earlier = saved if isinstance(saved, dict) else {}
+        return {str(k): describe_settings(item, earlier.get(str(k))) for k, item in value.items()}
     if isinstance(value, int | str | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if inspect.isfunction(value) and "<" in value.__qualname__:
-        return _describe_local_function(value)
-    return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
+        name = _describe_local_function(value)
+    else:
+        name = getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
+    digest = fingerprint(value)
+    return name if not digest or saved == name else f"{name} #{digest}"
 
 
 def _describe_local_function(function: Any, depth: int = 3) -> str:
@@ -69,7 +77,8 @@ def describe_differences(saved: dict[str, Any], now: dict[str, Any]) -> str:
     saved, now = flatten_settings(saved), flatten_settings(now)
 
     def show(side: dict[str, Any], name: str) -> str:
-        return f"{side.get(name, 'nothing')!s:.80}"
+        text = str(side.get(name, "nothing"))
+        return text if len(text) <= 80 else f"{text[:60]}...{text[-17:]}"
 
     lines = [
         f"\n  {name}: saved {show(saved, name)}, now {show(now, name)}"

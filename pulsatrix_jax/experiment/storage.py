@@ -19,9 +19,11 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from pulsatrix_jax.buffers.fields import Field
 from pulsatrix_jax.experiment.layout import NUMBERS, Block, Codec, dtype_of, placed
+from pulsatrix_jax.experiment.parts import read_part, write_part
 
 PART_BYTES = 2**27
 MIN_CUT_BYTES = 2**20
+_WIDENED = jnp.uint2, jnp.uint4  # TensorStore has no such types.
 
 Outline = dict[str, dict[str, Any]]
 """For each array's name: its `shape` and `dtype`, and if it is `cut`, the axis and piece length."""
@@ -58,19 +60,41 @@ def write_blocks(folder: Path, blocks: Sequence[Block], outline: Outline) -> Non
         # Orbax refuses arrays with no elements, and the outline says all about them.
         arrays = {_key(name): _as_data(x) for name, x in arrays.items() if 0 not in np.shape(x)}
         if arrays:
-            _checkpointer().save(folder / str(index), arrays)
+            write_part(folder / str(index), arrays)
+            _read_back(folder / str(index), arrays)
+
+
+def _read_back(path: Path, arrays: dict[str, Any]) -> None:
+    """Raise unless a part loads, so that it never replaces one that does."""
+    requests = {
+        key: _request(x.sharding if isinstance(x, Array) else None) for key, x in arrays.items()
+    }
+    read_part(path, requests)
+
+
+def _request(sharding: Any) -> ocp.RestoreArgs:
+    if sharding is None:
+        return ocp.RestoreArgs(restore_type=np.ndarray)
+    return ocp.ArrayRestoreArgs(sharding=sharding)
 
 
 def read_blocks(folder: Path, like: Sequence[Block], outline: Outline) -> list[Any]:
-    """Return the leaves of stored blocks, of the same types and on the same devices as `like`."""
-    loaded: dict[int, Sequence[Any]] = {}
+    """Return the leaves of stored blocks, of the same types and on the same devices as `like`.
+
+    A block that the outline lacks is all zeros.
+    """
+    loaded: dict[int, Sequence[Any]] = {
+        number: [_zeros_like(name, x) for name, x in zip(block.names, block.leaves, strict=True)]
+        for number, block in enumerate(like)
+        if block.names[0] not in outline
+    }
     for index, pieces in enumerate(_parts(like, outline)):
         wanted = {
             name: (array, _piece_shape(np.shape(array), axis, length))
             for number, (axis, _, length) in pieces.items()
             for name, array in zip(like[number].names, like[number].stored, strict=True)
         }
-        arrays = _read_part(folder / str(index), wanted)
+        arrays = _read_pieces(folder / str(index), wanted)
         for number, (axis, start, length) in pieces.items():
             block = like[number]
             stored = [arrays.pop(name) for name in block.names]
@@ -103,7 +127,8 @@ def _parts(blocks: Sequence[Block], outline: Outline) -> list[dict[int, tuple[An
     """For each part, the `(axis, start, length)` of the piece of each block that it has."""
     parts: dict[int, dict[int, tuple[Any, int, int]]] = {}
     for number, block in enumerate(blocks):
-        entry = outline[block.names[0]]
+        if (entry := outline.get(block.names[0])) is None:
+            continue
         axis, step = entry["cut"] or (None, 1)
         whole = 1 if axis is None else entry["shape"][axis]
         for index, start in enumerate(range(0, whole, step)):
@@ -131,16 +156,14 @@ def _paste(codec: Codec, axis: int, leaves: Any, stored: Any, start: Array) -> l
     return [lax.dynamic_update_slice_in_dim(leaf, piece, start, axis) for leaf, piece in pairs]
 
 
-def _read_part(path: Path, wanted: dict[str, tuple[Any, tuple[int, ...]]]) -> dict[str, Any]:
+def _read_pieces(path: Path, wanted: dict[str, tuple[Any, tuple[int, ...]]]) -> dict[str, Any]:
     """Read arrays, each given as an example of its type and the shape of its piece."""
     requests = {
-        _key(name): ocp.RestoreArgs(restore_type=np.ndarray)
-        if placed(example) is None or not shape
-        else ocp.ArrayRestoreArgs(sharding=placed(example))
+        _key(name): _request(placed(example) if shape else None)
         for name, (example, shape) in wanted.items()
         if 0 not in shape
     }
-    data = _checkpointer().restore(path, restore_args=requests) if requests else {}
+    data = read_part(path, requests) if requests else {}
     arrays = {}
     for name, (example, shape) in wanted.items():
         if 0 in shape:
@@ -155,7 +178,9 @@ def _from_data(name: str, data: Any, example: Any) -> Any:
     """Undo `_as_data`."""
     if type(example) in NUMBERS:
         return type(example)(data.item())
-    if data.dtype != _data_dtype(example):  # It was saved as a Python number.
+    if example.dtype in _WIDENED:
+        data = data.astype(example.dtype)
+    elif data.dtype != _data_dtype(example):  # It was saved as a Python number.
         data = Field(name, (), example.dtype).check_dtype(data.item())
     if isinstance(example, np.ndarray | np.generic):
         return data if isinstance(example, np.ndarray) else data[()]
@@ -170,6 +195,10 @@ def _from_data(name: str, data: Any, example: Any) -> Any:
     return jax.random.wrap_key_data(array, dtype=example.dtype) if _is_key(example) else array
 
 
+def _zeros_like(name: str, example: Any) -> Any:
+    return _from_data(name, np.zeros(np.shape(example), dtype_of(example)), example)
+
+
 def _weaken_like(leaf: Any, example: Any) -> Any:
     if _is_key(example) or not getattr(example, "weak_type", False):
         return leaf
@@ -181,6 +210,8 @@ def _as_data(array: Any) -> Any:
     """Keys become their words. What is on one device goes as NumPy, which Orbax writes faster."""
     if _is_key(array):
         array = jax.random.key_data(array)
+    elif dtype_of(array) in _WIDENED:
+        array = array.astype(np.uint8)
     if isinstance(array, Array) and array.ndim and len(array.sharding.device_set) > 1:
         return array
     return np.asarray(array)
@@ -202,7 +233,3 @@ def _data_dtype(example: Any) -> Any:
 
 def _key(name: str) -> str:
     return quote(name, safe="")  # Orbax reads a slash as a level of its own.
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())

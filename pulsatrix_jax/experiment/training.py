@@ -9,7 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from pulsatrix_jax.experiment.folder import RunFolder
-from pulsatrix_jax.experiment.interrupts import deferred_interrupts, stop_for
+from pulsatrix_jax.experiment.interrupts import Interrupts, stop_for
 from pulsatrix_jax.experiment.processes import is_first_process, largest_of_all
 from pulsatrix_jax.experiment.programs import Programs
 from pulsatrix_jax.experiment.run import Diverged, History
@@ -29,6 +29,7 @@ def train_seeds(
     *,
     num_updates: int,
     folder: RunFolder | None,
+    interrupts: Interrupts,
     checkpoint_every: int | None,
     progress: bool,
 ) -> Any:
@@ -44,30 +45,30 @@ def train_seeds(
         unit_scale=True,
         disable=not progress,
     )
-    with deferred_interrupts() as signal_received, bar:
+    with interrupts.deferred(), bar:
         while (first := history.num_updates) < num_updates:
             start = time.perf_counter()
             stop = min(num_updates, *(first - first % n + n for n in (report_every, save_every)))
             state, metrics, finite = advance(state, first, stop, num_updates)
-            history.num_updates = stop
-            if stop % report_every == 0 or stop == num_updates or not finite.all():
+            history.num_updates, diverged = stop, _diverged(finite, metrics)
+            if stop % report_every == 0 or stop == num_updates or diverged:
                 history.steps.append(stop * size)
                 history.reports.append({name: np.array(x) for name, x in metrics.items()})
                 if folder:
                     folder.append_metrics(history)
-            if not finite.all():
+            if diverged:
+                seeds = np.array(programs.seeds)[np.any([*diverged.values()], 0)].tolist()
                 raise Diverged(
-                    f"training went NaN or infinite by step {stop * size:,}, in seeds "
-                    f"{np.array(programs.seeds)[~finite].tolist()}; "
-                    "check the learning rate and the rewards"
+                    f"training went NaN or infinite by step {stop * size:,}, in seeds {seeds}: "
+                    f"{', '.join(diverged)}; check the learning rate and the rewards"
                 )
-            returns = metrics["episode_return"][~np.isnan(metrics["episode_return"])]
+            returns = metrics["episode_return"][np.isfinite(metrics["episode_return"])]
             if len(returns):
                 bar.set_postfix_str(f"return {returns.mean():.4g}", refresh=False)
             bar.update((stop - first) * size)
 
             late_here = checkpoint_every is None and time.perf_counter() > save_time
-            signal, is_late = largest_of_all(signal_received(), late_here)
+            signal, is_late = largest_of_all(interrupts.poll(), late_here)
             history.train_seconds += (now := time.perf_counter()) - start
             if folder and (signal or is_late or stop % save_every == 0 or stop == num_updates):
                 folder.save(programs.unpad(state), history)
@@ -81,3 +82,18 @@ def train_seeds(
                     print(f"Saved {where}. Train with that `out` to resume.", file=sys.stderr)
                 stop_for(signal)
     return state
+
+
+def _diverged(finite: dict[str, np.ndarray], metrics: dict[str, Any]) -> dict[str, np.ndarray]:
+    """What went NaN or infinite, and in which seeds. It is empty for a healthy run.
+
+    A metric may be NaN for want of data, such as a finished episode, so that alone is no sign.
+    An infinite loss is one: its gradients can be clipped to nothing, and leave no other trace.
+    """
+    losses = {name: x for name, x in metrics.items() if name.endswith("loss")}
+    if all(ok.all() for ok in finite.values()) and not any(
+        map(np.any, map(np.isinf, losses.values()))
+    ):
+        return {}
+    checked = finite | {name: np.isfinite(x) for name, x in losses.items()}
+    return {name: ~ok for name, ok in checked.items() if not ok.all()}

@@ -205,10 +205,10 @@ def test_a_first_save_that_fails_can_be_repeated(tmp_path, monkeypatch):
 
 def test_a_newer_checkpoint_is_neither_read_nor_replaced(saved):
     manifest = saved / "checkpoint.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     before = snapshot(saved)
     for function in (pj.load, pj.save):
-        with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+        with pytest.raises(ValueError, match=r"format version 99.*upgrade"):
             function(saved, holding(0))
     assert snapshot(saved) == before
 

@@ -1,6 +1,9 @@
+import contextlib
 import csv
 import json
+import signal
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -45,8 +48,35 @@ def test_an_earlier_run_is_never_overwritten(name, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
 
 
+def test_a_metric_may_be_nan_but_a_loss_may_not_be_infinite():
+    class Curious(pj.agents.PPO):
+        def update(self, state, progress):
+            state, metrics = super().update(state, progress)
+            loss = jnp.where(progress > 0.7, jnp.inf, 0.0)
+            return state, metrics | {"success": jnp.float32(np.nan), "own_loss": loss}
+
+    agent = Curious(**vars(AGENT))
+    assert np.isnan(pj.fit(agent, 16, eval_episodes=1, progress=False).metrics["success"]).all()
+    with pytest.raises(pj.Diverged, match=r"by step 32, in seeds \[0\]: own_loss;"):
+        pj.fit(agent, 32, eval_episodes=1, progress=False)
+
+
+def test_a_ctrl_c_that_python_drops_still_stops_the_run(tmp_path):
+    class Dropping(pj.CartPole):
+        def observe(self, physics):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+            return super().observe(physics)
+
+    with pytest.raises(KeyboardInterrupt):
+        pj.fit(AGENT.replace(env=Dropping()), 8, out=tmp_path, eval_episodes=1, progress=False)
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_run_that_goes_nan_stops_and_keeps_its_metrics(tmp_path):
-    with pytest.raises(pj.Diverged, match=r"NaN or infinite by step \d+, in seeds \[3, 5\]"):
+    with pytest.raises(
+        pj.Diverged, match=r"NaN or infinite by step \d+, in seeds \[3, 5\]: params\['actor'\]"
+    ):
         pj.fit(AGENT.replace(learning_rate=1e38), 3210, [3, 5], tmp_path, progress=False)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["metrics.csv", "run.json"]
 

@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import signal
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import flax.linen as nn
 import jax
+import numpy as np
 import optax
 import pytest
 
@@ -167,6 +169,36 @@ def test_settings_tell_lookalikes_apart():
     functions += [optax.linear_schedule(1, 0, steps) for steps in (10, 20)]
     assert len({str(describe_settings(function)) for function in functions}) == len(functions)
     assert describe_settings(frozenset("cab")) == ["a", "b", "c"]
+
+
+def test_what_a_function_closes_over_is_a_setting():
+    def closing_over(value):
+        return lambda x: value(x) if callable(value) else value * x
+
+    class Scale:
+        def __init__(self, factor):
+            self.factor = factor
+
+        def __call__(self, x):
+            return self.factor * x
+
+    def functions():
+        large = [np.zeros(9999), np.eye(1, 9999, 5000)[0]]
+        values = [np.float32(1), np.float32(2), *large, nn.relu, nn.tanh, Scale(1), Scale(2)]
+        yield from map(closing_over, values)
+        yield from (functools.partial(jax.numpy.add, x) for x in large)
+        yield from (f for scale in (Scale(1), Scale(2)) for f in (scale, scale.__call__))
+        yield from (eval("lambda x: SLOPE * x", {"SLOPE": slope}) for slope in (1, 2))
+
+    described = [describe_settings(pj.agents.MLP(1, activation=f)) for f in functions()]
+    assert len(set(map(str, described))) == len(described)
+    for saved, function in zip(described, functions(), strict=True):
+        assert describe_settings(pj.agents.MLP(1, activation=function), saved) == saved
+    assert describe_settings([nn.relu, jax.numpy.tanh, nn.leaky_relu]) == [
+        "relu",
+        "tanh",
+        "leaky_relu",
+    ]
 
 
 def test_a_setting_added_since_the_run_must_have_its_default():

@@ -1,6 +1,6 @@
 """Whole runs that 0.2.0 wrote must load, act as they did, and resume.
 
-`python -m tests.experiment.test_stored_runs` wrote the archive, under that release. Never replace it.
+`python -m tests.experiment.test_stored_runs` wrote the archive, under 0.2.0. Never replace it.
 """
 
 import json

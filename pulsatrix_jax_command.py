@@ -1,0 +1,23 @@
+"""The entry point of `pulsatrix-jax`. It is outside the package so as to run before JAX loads."""
+
+import os
+import signal
+import sys
+from typing import Any
+
+
+def main() -> int:
+    """Run the command, and return its exit status."""
+    # Importing JAX takes seconds, and can swallow a KeyboardInterrupt. Nothing needs saving yet.
+    previous = signal.getsignal(signal.SIGINT)
+    if previous is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _stop)
+    from pulsatrix_jax import cli
+
+    signal.signal(signal.SIGINT, previous)
+    return cli.main()
+
+
+def _stop(number: int, frame: Any) -> None:
+    print("pulsatrix-jax: interrupted", file=sys.stderr, flush=True)
+    os._exit(128 + number)
