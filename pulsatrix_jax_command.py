@@ -12,10 +12,10 @@ def main() -> int:
     previous = signal.getsignal(signal.SIGINT)
     if previous is signal.default_int_handler:
         signal.signal(signal.SIGINT, _stop)
-    from pulsatrix_jax import cli
+    from pulsatrix_jax.cli import main as run_command
 
     signal.signal(signal.SIGINT, previous)
-    return cli.main()
+    return run_command()
 
 
 def _stop(number: int, frame: Any) -> None:

@@ -93,7 +93,7 @@ def _ratio(value: float) -> str:
 
 
 def _draw(runs: list[dict[str, Any]], path: Path) -> None:
-    from pulsatrix_jax.experiment.plots import subplots
+    from pulsatrix_jax.pictures.plots import subplots
 
     figure, axes = subplots(size=(8, 4.4))
     names = list(TARGETS)

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pulsatrix_jax.buffers.base import Buffer
+from pulsatrix_jax.buffers.fields import Fields
 from pulsatrix_jax.buffers.minibatches import minibatches
 from pulsatrix_jax.buffers.prioritized import Handles, Prioritized, PrioritizedSample
 from pulsatrix_jax.buffers.replay import ReplayBuffer
@@ -13,29 +15,34 @@ from pulsatrix_jax.buffers.views import (
     NStepBatch,
     NStepPath,
     NStepPathBatch,
+    View,
     Window,
     WindowBatch,
 )
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.keys import fast_key, fast_split, key_from_seed
+from pulsatrix_jax.core.keys import key_from_seed
 from pulsatrix_jax.core.loops import scan, varying
 from pulsatrix_jax.core.messages import checkified
 from pulsatrix_jax.core.moments import RunningMoments
 from pulsatrix_jax.core.shards import shard, shard_count, shard_index, shard_max, shard_mean
-from pulsatrix_jax.core.spaces import Box, Discrete
+from pulsatrix_jax.core.spaces import ArraySpace, Box, Dict, Discrete, MultiDiscrete, Space, Tuple
+from pulsatrix_jax.core.spaces.scale import ActionScale
 from pulsatrix_jax.core.transition import Transition
-from pulsatrix_jax.envs.acrobot import Acrobot
+from pulsatrix_jax.core.tuning.random import fast_key, fast_split
+from pulsatrix_jax.core.types import PyTree, Scalar
 from pulsatrix_jax.envs.base import Environment, EnvState
-from pulsatrix_jax.envs.cartpole import CartPole, ContinuousCartPole
 from pulsatrix_jax.envs.conformance import check_env
 from pulsatrix_jax.envs.episode import StepResult
-from pulsatrix_jax.envs.hypergrid import HyperGrid
-from pulsatrix_jax.envs.mountain_car import ContinuousMountainCar, MountainCar
+from pulsatrix_jax.envs.host import HostEnvironment
 from pulsatrix_jax.envs.normalization import Normalizer
-from pulsatrix_jax.envs.pendulum import Pendulum
 from pulsatrix_jax.envs.registry import make
 from pulsatrix_jax.envs.rollout import recurrent_rollout, rollout
 from pulsatrix_jax.envs.sampling import sample_episodes
+from pulsatrix_jax.envs.tasks.acrobot import Acrobot
+from pulsatrix_jax.envs.tasks.cartpole import CartPole, ContinuousCartPole
+from pulsatrix_jax.envs.tasks.hypergrid import HyperGrid
+from pulsatrix_jax.envs.tasks.mountain_car import ContinuousMountainCar, MountainCar
+from pulsatrix_jax.envs.tasks.pendulum import Pendulum
 from pulsatrix_jax.envs.vector import VectorEnv, VectorState
 from pulsatrix_jax.envs.wrappers import FrameStack, RescaleAction, Wrapper
 from pulsatrix_jax.losses.distributions import (
@@ -50,6 +57,7 @@ from pulsatrix_jax.losses.gflownet import (
     subtrajectory_balance_loss,
     trajectory_balance_loss,
 )
+from pulsatrix_jax.losses.joint import Joint, RoundedGaussian
 from pulsatrix_jax.losses.policy import clipped_surrogate_loss, policy_gradient_loss
 from pulsatrix_jax.losses.soft import soft_policy_loss, soft_q_loss, temperature_loss
 from pulsatrix_jax.losses.value import double_q_loss, q_learning_loss, value_loss
@@ -64,23 +72,24 @@ from pulsatrix_jax.returns.targets import (
 
 if TYPE_CHECKING:
     from pulsatrix_jax import agents
-    from pulsatrix_jax.agents.base import evaluate, train
-    from pulsatrix_jax.experiment import animation, plots
-    from pulsatrix_jax.experiment.checkpoint import load, save
+    from pulsatrix_jax.agents.evaluation import evaluate
+    from pulsatrix_jax.agents.training import train
     from pulsatrix_jax.experiment.fit import fit, load_run
     from pulsatrix_jax.experiment.run import Diverged, Run
+    from pulsatrix_jax.pictures import animation, plots
+    from pulsatrix_jax.storage.checkpoint import load, save
 
 # The layers above the primitives load on first use, with their network and host-side libraries.
 _LAZY_MODULES = {
     "agents": "agents",
-    "animation": "experiment.animation",
-    "plots": "experiment.plots",
+    "animation": "pictures.animation",
+    "plots": "pictures.plots",
 }
 _LAZY = {
-    "evaluate": "agents.base",
-    "train": "agents.base",
-    "load": "experiment.checkpoint",
-    "save": "experiment.checkpoint",
+    "evaluate": "agents.evaluation",
+    "train": "agents.training",
+    "load": "storage.checkpoint",
+    "save": "storage.checkpoint",
     "fit": "experiment.fit",
     "load_run": "experiment.fit",
     "Diverged": "experiment.run",
@@ -102,22 +111,30 @@ def __dir__() -> list[str]:
 
 __all__ = [
     "Acrobot",
+    "ActionScale",
+    "ArraySpace",
     "Box",
+    "Buffer",
     "CartPole",
     "Categorical",
     "ContinuousCartPole",
     "ContinuousMountainCar",
+    "Dict",
     "Discrete",
     "Distribution",
     "Diverged",
     "EnvState",
     "Environment",
     "EpsilonGreedy",
+    "Fields",
     "FrameStack",
     "Gaussian",
     "Handles",
+    "HostEnvironment",
     "HyperGrid",
+    "Joint",
     "MountainCar",
+    "MultiDiscrete",
     "NStep",
     "NStepBatch",
     "NStepPath",
@@ -126,18 +143,24 @@ __all__ = [
     "Pendulum",
     "Prioritized",
     "PrioritizedSample",
+    "PyTree",
     "ReplayBuffer",
     "RescaleAction",
     "RolloutBatch",
     "RolloutBuffer",
+    "RoundedGaussian",
     "Run",
     "RunningMoments",
+    "Scalar",
+    "Space",
     "StepResult",
     "TanhGaussian",
     "TrajectoryBuffer",
     "Transition",
+    "Tuple",
     "VectorEnv",
     "VectorState",
+    "View",
     "Window",
     "WindowBatch",
     "Wrapper",

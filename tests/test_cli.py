@@ -68,7 +68,7 @@ def test_flags_reach_the_run_and_each_run_gets_a_folder(tmp_path, capsys):
         ("train dqn cartpole --learning-starts 1e6", "at most the run's 49,920 steps"),
         ("train dqn cartpole --learning-starts 1e10", "learning_starts: expected whole numbers"),
         ("train dqn cartpole --capacity 2e9 --seeds 1e4", "the run's state needs"),
-        ("train ppo cartpole --num-envs 1e9", "the steps of one update: expected at most"),
+        ("train ppo cartpole --num-envs 1e9", "expected at most 2,147,483,647"),
         ("train gflownet hypergrid --objective x", "choose from trajectory-balance"),
     ],
 )
@@ -127,7 +127,7 @@ def test_the_cache_heals_and_keeps_the_users_size(tmp_path):
     code = """
 import jax, sys
 from pathlib import Path
-from pulsatrix_jax.experiment.compilation_cache import compilation_cache
+from pulsatrix_jax.cli.compilation_cache import compilation_cache
 with compilation_cache("cache"):
     jax.numpy.sin(1.0)
     (entry,) = Path("cache").glob("jit_sin-*-cache")

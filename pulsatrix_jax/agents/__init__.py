@@ -1,15 +1,37 @@
 """Learning recipes, one per file, and the parts that they share."""
 
-from pulsatrix_jax.agents.acting import action_masks, sample_rollout
-from pulsatrix_jax.agents.actor_critic import ActorCritic
-from pulsatrix_jax.agents.base import Agent, Metrics
-from pulsatrix_jax.agents.convolution import ConvNet
 from pulsatrix_jax.agents.dqn import DQN
 from pulsatrix_jax.agents.gflownet import GFlowNet
 from pulsatrix_jax.agents.impala import IMPALA
-from pulsatrix_jax.agents.networks import MLP, apply_network, computing_in, init_network
-from pulsatrix_jax.agents.off_policy import OffPolicyAgent, OffPolicyState
-from pulsatrix_jax.agents.optimizer import adam_state, adam_step
+from pulsatrix_jax.agents.kit import (
+    MLP,
+    ActorCritic,
+    Agent,
+    Behavior,
+    ConvNet,
+    Encoded,
+    Metrics,
+    OffPolicyAgent,
+    OffPolicyState,
+    Optimizer,
+    action_distribution,
+    action_masks,
+    adam_state,
+    adam_step,
+    apply_network,
+    compiled_learn,
+    computing_in,
+    default_network,
+    flat_adam,
+    flatten_actions,
+    init_network,
+    init_optimizer,
+    optimizer_step,
+    sample_rollout,
+    sampling,
+    unflatten_actions,
+    with_encoder,
+)
 from pulsatrix_jax.agents.ppo import PPO
 from pulsatrix_jax.agents.presets import preset
 from pulsatrix_jax.agents.sac import SAC
@@ -22,17 +44,30 @@ __all__ = [
     "SAC",
     "ActorCritic",
     "Agent",
+    "Behavior",
     "ConvNet",
+    "Encoded",
     "GFlowNet",
     "Metrics",
     "OffPolicyAgent",
     "OffPolicyState",
+    "Optimizer",
+    "action_distribution",
     "action_masks",
     "adam_state",
     "adam_step",
     "apply_network",
+    "compiled_learn",
     "computing_in",
+    "default_network",
+    "flat_adam",
+    "flatten_actions",
     "init_network",
+    "init_optimizer",
+    "optimizer_step",
     "preset",
     "sample_rollout",
+    "sampling",
+    "unflatten_actions",
+    "with_encoder",
 ]

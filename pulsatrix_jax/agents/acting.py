@@ -1,52 +1,115 @@
-"""Acting on a distribution, for agents."""
+"""Behaviour policies that sample a distribution."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.keys import fast_split
 from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.tuning.random import fast_split
+from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.envs.base import Environment
-from pulsatrix_jax.envs.rollout import rollout
+from pulsatrix_jax.envs.rollout import RecurrentPolicy, recurrent_rollout
 from pulsatrix_jax.envs.vector import VectorEnv, VectorState
 from pulsatrix_jax.losses.distributions import Distribution
+
+
+class Behavior(NamedTuple):
+    """A policy to collect with, as `recurrent_rollout` takes it.
+
+    Attributes:
+        policy: `policy(key, observations, memory, starts) -> (actions, extras, memory)`.
+        noise: If given, the policy gets `noise(key)` in place of its key.
+    """
+
+    policy: RecurrentPolicy
+    noise: Callable[[Array], PyTree] | None = None
+
+
+def sampling(
+    envs: VectorEnv,
+    policy: Callable[[PyTree], Distribution],
+    *,
+    held_key: Array | None = None,
+    log_probs: bool = False,
+    convert: Callable[[PyTree], PyTree] = lambda samples: samples,
+) -> Behavior:
+    """Make the behaviour that samples a distribution, with its noise sampled outside the loop.
+
+    Args:
+        envs: The environments that it will act in.
+        policy: Maps observations with leaves `[num_envs, ...]` to a distribution.
+        held_key: If given, each environment keeps one sample of noise from this key throughout, and
+            so explores in one direction.
+        log_probs: Whether the extras are the samples' log-probabilities, `[num_envs]`.
+        convert: Turns samples into actions.
+
+    Returns:
+        The behaviour.
+    """
+
+    def act(noise: PyTree, observations: PyTree, memory: PyTree, starts: Array) -> Any:
+        distribution = policy(observations)
+        samples = distribution.sample_from(noise)
+        return convert(samples), distribution.log_prob(samples) if log_probs else None, memory
+
+    noise = policy(example_observations(envs, envs.num_envs)).noise
+    if held_key is None:
+        return Behavior(act, noise)
+    held = noise(held_key)
+    return Behavior(lambda _, *seen: act(held, *seen))
 
 
 def sample_rollout(
     key: Array,
     envs: VectorEnv,
     state: VectorState,
-    policy: Callable[[Array], Distribution],
+    policy: Callable[[PyTree], Distribution],
     num_steps: int,
     hold_noise: bool = False,
     *,
     log_probs: bool = False,
 ) -> tuple[VectorState, Transition]:
-    """`rollout` on samples of `policy(observations)`, with their noise drawn outside the loop.
+    """Roll out samples of a distribution.
 
-    With `hold_noise`, each environment uses one draw throughout, and so explores in one direction.
-    With `log_probs`, the steps' `extras` are the log-probabilities of their actions.
+    Args:
+        key: A random key.
+        envs: The environments.
+        state: Their state.
+        policy: Maps observations with leaves `[num_envs, ...]` to a distribution.
+        num_steps: The steps of each environment.
+        hold_noise: Whether each environment keeps one sample of noise throughout.
+        log_probs: Whether the steps' `extras` are the log-probabilities of their actions.
+
+    Returns:
+        `(state, steps)`. The steps have leaves `[num_steps, num_envs, ...]`.
     """
-
-    def act(noise: Array, observations: Array) -> tuple[Array, Array | None]:
-        distribution = policy(observations)
-        actions = distribution.sample_from(noise)
-        return actions, distribution.log_prob(actions) if log_probs else None
-
-    draw = policy(state.observation).noise
-    if hold_noise:
-        key, noise_key = fast_split(key)
-        held = draw(noise_key)
-        state, steps, extras = rollout(key, envs, state, lambda _, x: act(held, x), num_steps)
-    else:
-        state, steps, extras = rollout(key, envs, state, act, num_steps, noise=draw)
+    key, held_key = fast_split(key) if hold_noise else (key, None)
+    act, noise = sampling(envs, policy, held_key=held_key, log_probs=log_probs)
+    state, _, steps, extras = recurrent_rollout(key, envs, state, act, None, num_steps, noise=noise)
     return state, steps.replace(extras=extras)
 
 
-def action_masks(env: Environment, observations: Array) -> Array | None:
-    """The allowed actions at each row of `observations`, or None if all always are."""
+def action_masks(env: Environment, observations: PyTree) -> Array | None:
+    """Say which actions are allowed in a batch.
+
+    Args:
+        env: The environment.
+        observations: With leaves `[n, ...]`.
+
+    Returns:
+        Bools `[n, action_dim]`, or None if all always are.
+    """
     if not env.has_mask:
         return None
-    return jax.vmap(env.valid_actions_mask)(checks.as_array("observations", observations))
+    return jax.vmap(env.valid_actions_mask)(
+        env.observation_space.check_batch("observations", observations)
+    )
+
+
+def example_observations(envs: VectorEnv, count: int) -> PyTree:
+    """Zeros with leaves `[count, ...]`."""
+    space = envs.observation_space
+    return space.join(jnp.zeros((count, *part.shape), part.dtype) for part in space.parts)

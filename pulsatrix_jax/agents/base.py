@@ -1,39 +1,44 @@
-"""What an agent is, and the two loops that all agents share: `train` and `evaluate`."""
+"""What an agent is."""
 
 import abc
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 
-from pulsatrix_jax.agents.parallel import sharded_initial_state, sharded_update
-from pulsatrix_jax.buffers.base import Buffer
-from pulsatrix_jax.buffers.rollout import RolloutBuffer
+from pulsatrix_jax.agents.acting import Behavior
+from pulsatrix_jax.agents.parallel import in_shards, sharded_initial_state, with_fields
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.keys import fast_split
-from pulsatrix_jax.core.loops import match_carry, scan
 from pulsatrix_jax.core.nans import is_debugging_nans
 from pulsatrix_jax.core.nodes import Polymorphic
-from pulsatrix_jax.core.types import PyTree
-from pulsatrix_jax.envs.base import Environment, check_environment
-from pulsatrix_jax.envs.normalization import Normalizer
+from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.tuning.random import fast_split
+from pulsatrix_jax.core.types import Metrics, PyTree, Scalar
+from pulsatrix_jax.envs.base import Environment, check_fields
+from pulsatrix_jax.envs.host import HostEnvironment
+from pulsatrix_jax.envs.rollout import recurrent_rollout
 from pulsatrix_jax.envs.vector import VectorEnv, VectorState
 
-ENDLESS_STEPS = 100_000
-
-Metrics: TypeAlias = dict[str, Array]
-"""Named measures of an update."""
+State: TypeAlias = Any
+"""All that changes as an agent learns: a dataclass or named tuple with a `key` and `params`."""
 
 
 class Agent(Polymorphic, abc.ABC):
-    """An environment and hyperparameters. Everything that changes lives in the state."""
+    """An environment and hyperparameters. Everything that changes lives in the state.
+
+    A subclass gives `steps_per_update`, `initial_state`, `learn`, and `act`, or with a memory
+    `initial_memory` and `act_with_memory`.
+    """
 
     env: Environment
+    """The task."""
     num_envs: int = struct.field(pytree_node=False, kw_only=True)
+    """Environments that are stepped together."""
     num_shards: int = struct.field(pytree_node=False, default=1, kw_only=True)
     """Divide the environments and the buffer into this many shards, spread over the devices."""
 
@@ -54,71 +59,270 @@ class Agent(Polymorphic, abc.ABC):
         """The transitions that one `step` collects, over all environments."""
 
     @abc.abstractmethod
-    def act(self, key: Array, state: Any, observations: Array, greedy: bool = True) -> Array:
-        """Choose an action for each row of `observations`."""
+    def initial_state(self, key: Array) -> State:
+        """Make the state before any learning. `init` compiles it.
 
-    @abc.abstractmethod
-    def initial_state(self, key: Array) -> Any:
-        """What `init` compiles. The state needs a `key`, and `params`: all that is learned."""
+        Args:
+            key: A random key.
 
-    @abc.abstractmethod
-    def update(self, state: Any, progress: Array) -> tuple[Any, Metrics]:
-        """What `step` compiles. The metrics are scalars, and include "episode_return"."""
+        Returns:
+            A state with a `key` and `params`. For `update` to collect, it also has an `env_state`
+            from `initial_env_state`, and if the agent is recurrent, a `memory`.
+        """
+
+    def act(self, key: Array, state: State, observations: PyTree, greedy: bool = True) -> PyTree:
+        """Choose actions, without a memory.
+
+        Args:
+            key: A random key.
+            state: One seed's state.
+            observations: With leaves `[n, ...]`.
+            greedy: Whether to take the best action, or sample one.
+
+        Returns:
+            Elements of the action space, with leaves `[n, ...]`.
+        """
+        raise ValueError(
+            f"{type(self).__name__} has no `act`. If it has a memory, call act_with_memory; "
+            "else define act(key, state, observations, greedy)"
+        )
+
+    def initial_memory(self, state: State, num_envs: int) -> PyTree:
+        """Make the memory with which to start acting.
+
+        Args:
+            state: One seed's state.
+            num_envs: The rows of the observations to come.
+
+        Returns:
+            Leaves `[num_envs, ...]`, or None unless the agent is recurrent.
+        """
+        return None
+
+    def act_with_memory(
+        self,
+        key: Array,
+        state: State,
+        observations: PyTree,
+        memory: PyTree,
+        starts: Array,
+        greedy: bool = True,
+    ) -> tuple[PyTree, PyTree]:
+        """Choose actions. Evaluation and animations go through this, which defaults to `act`.
+
+        Args:
+            key: A random key.
+            state: One seed's state.
+            observations: With leaves `[n, ...]`.
+            memory: From `initial_memory`, or the last call.
+            starts: Bools `[n]`: where an episode begins, and the agent should clear its memory.
+            greedy: Whether to take the best action, or sample one.
+
+        Returns:
+            `(actions, memory)`, with leaves `[n, ...]`.
+        """
+        return self.act(key, state, observations, greedy), memory
+
+    def explore(self, key: Array, state: State) -> Behavior:
+        """Give the behaviour policy of the next rollout. By default it samples `act_with_memory`.
+
+        Args:
+            key: A random key, for what stays fixed throughout the rollout.
+            state: One seed's state.
+
+        Returns:
+            A policy for `num_envs` environments. Its extras reach `learn` in `steps.extras`.
+        """
+
+        def policy(key: Array, *seen: PyTree) -> tuple[PyTree, None, PyTree]:
+            observations, memory, starts = seen
+            actions, memory = self.act_with_memory(key, state, observations, memory, starts, False)
+            return actions, None, memory
+
+        return Behavior(policy)
+
+    def learn(
+        self, state: State, steps: Transition, progress: Scalar = 0.0
+    ) -> tuple[State, Metrics]:
+        """Learn from a rollout, wherever it was collected. Decorate yours with `compiled_learn`.
+
+        Args:
+            state: One seed's state.
+            steps: With leaves `[num_steps, num_envs, ...]`, in the environment's units.
+            progress: The fraction of the run that is done, for schedules.
+
+        Returns:
+            `(state, metrics)`. The metrics are scalars.
+        """
+        raise ValueError(f"{type(self).__name__} needs a method learn(state, steps, progress)")
+
+    def update(self, state: State, progress: Scalar) -> tuple[State, Metrics]:
+        """Collect a rollout by `explore`, then `learn`. `step` compiles it.
+
+        Args:
+            state: One seed's state.
+            progress: The fraction of the run that is done, for schedules.
+
+        Returns:
+            `(state, metrics)`. An override that has no `env_state` reports "episode_return" itself.
+        """
+        key, explore_key, rollout_key = fast_split(state.key, 3)
+        policy, noise = self.explore(explore_key, state)
+        env_state, memory, steps, extras = recurrent_rollout(
+            rollout_key,
+            self.envs,
+            state.env_state,
+            policy,
+            carried_memory(self, state),
+            self.steps_per_update // self.num_envs,
+            noise=noise,
+        )
+        state = with_fields(state, key=key, env_state=env_state, memory=memory)
+        return self.learn(state, steps.replace(extras=extras), progress)
 
     @property
     def envs(self) -> VectorEnv:
         """The environments that the agent collects from."""
         return VectorEnv(self.env, self.num_envs)
 
+    def initial_env_state(self, key: Array) -> VectorState | None:
+        """Reset `envs`.
+
+        Args:
+            key: A random key.
+
+        Returns:
+            Their state, or None for a host environment, which keeps its own.
+        """
+        return None if isinstance(self.env, HostEnvironment) else self.envs.reset(key)[0]
+
     def check(self) -> None:
         """Raise `ValueError` if the environment is unsuitable or a concrete setting is bad."""
-        check_environment(self.env)
+        check_fields(self.env)
         checks.check_number_fields(self, (), "to sweep a setting, build the agent under jax.vmap")
         checks.check_divides("num_shards", self.num_shards, self.num_envs)
 
     def check_run(self, total_steps: int) -> None:
-        """Raise `ValueError` if a whole run of `total_steps` could learn nothing."""
+        """Raise `ValueError` if a whole run could learn nothing.
 
-    def check_observations(self, observations: Any) -> Array:
-        """Return `observations` as an array, if it has exactly one batch axis."""
-        rows = checks.view_array("observations", observations).shape[:1]
-        shape = (*rows, *self.env.observation_space.shape)
-        return checks.check_shape("observations", observations, shape)
+        Args:
+            total_steps: The run's length.
+        """
 
-    def scores(self, state: Any) -> Metrics:
-        """Measures of a trained agent, besides its return, for a run's summary."""
+    def check_observations(self, observations: PyTree) -> PyTree:
+        """Raise `ValueError` unless observations have exactly one batch axis.
+
+        Args:
+            observations: With leaves `[n, ...]`.
+
+        Returns:
+            The same, with array leaves.
+        """
+        space = self.env.observation_space
+        name, _, first = space.split("observations", observations)[0]
+        return space.check_shape(
+            "observations", observations, checks.view_array(name, first).shape[:1]
+        )
+
+    def scores(self, state: State) -> Metrics:
+        """Measure a trained agent, for a run's summary.
+
+        Args:
+            state: One seed's state.
+
+        Returns:
+            Scalars besides its return. By default, none.
+        """
         return {}
 
     def schedules(self) -> list[str]:
-        """The settings that follow `progress`, and so tie a run to its length."""
+        """List the settings that follow `progress`, and so tie a run to its length.
+
+        Returns:
+            Their names.
+        """
         return ["anneal"] if getattr(self, "anneal", 0) else []
 
     def one_shard(self) -> Self:
-        """The agent that each of the `num_shards` shards runs."""
+        """Divide the agent's sizes by `num_shards`.
+
+        Returns:
+            The agent that each shard runs.
+        """
         return self.replace(num_envs=self.num_envs // self.num_shards, num_shards=1)
 
-    def shard_axes(self, state: Any) -> PyTree:
-        """The state with 0 for each part that a shard has to itself, and None for the rest."""
-        own = (VectorState, Buffer, RolloutBuffer)
+    def shard_axes(self, state: State) -> PyTree:
+        """Say which parts of a state differ by shard: `memory`, and what a part's type declares.
 
-        def axes(part: Any) -> PyTree:
-            if isinstance(part, Normalizer):
-                return part.replace(observations=None, returns=None, running_returns=0)
-            return 0 if isinstance(part, own) else None
+        Args:
+            state: One seed's state.
 
-        return jax.tree.map(axes, state, is_leaf=lambda part: isinstance(part, (*own, Normalizer)))
+        Returns:
+            The state with 0 for each part that a shard has to itself, and None for the rest.
+        """
 
-    def init(self, key: Array) -> Any:
-        """Return the state before any learning."""
+        def declares(part: PyTree) -> bool:
+            return hasattr(part, "shard_axes")
+
+        def axes(path: tuple[Any, ...], part: PyTree) -> PyTree:
+            if path[0] == jax.tree_util.GetAttrKey("memory"):
+                return 0
+            return part.shard_axes() if declares(part) else None
+
+        return jax.tree.map_with_path(axes, state, is_leaf=declares)
+
+    def init(self, key: Array) -> State:
+        """Check the agent, and make its state before any learning.
+
+        Args:
+            key: A random key.
+
+        Returns:
+            One seed's state.
+        """
         check_agent(self)
         return _init(self, key)
 
-    def step(self, state: Any, progress: Any = 0.0) -> tuple[Any, Metrics]:
-        """Collect and learn once. `progress` is the share of the run done, for schedules."""
+    def step(self, state: State, progress: Scalar = 0.0) -> tuple[State, Metrics]:
+        """Collect and learn once, in one compiled call.
+
+        Args:
+            state: One seed's state.
+            progress: The fraction of the run that is done, for schedules.
+
+        Returns:
+            `(state, metrics)`. The metrics are scalars, and include "episode_return".
+        """
         check_agent(self)
         check_state(state)
         checks.check_fraction(progress=progress)
+        if isinstance(self.env, HostEnvironment):
+            self.env.refuse_tracing()
         return _step(self, state, checks.as_arrays("progress", progress), is_debugging_nans())
+
+
+def carried_memory(agent: Agent, state: State) -> PyTree:
+    """The memory that a state carries from one rollout to the next."""
+    if not hasattr(state, "memory") and agent.initial_memory(state, agent.num_envs) is not None:
+        raise ValueError(
+            f"state: {type(agent).__name__} is recurrent, so it needs a field `memory`"
+        )
+    return getattr(state, "memory", None)
+
+
+def run_as_shards(
+    function: Callable[..., tuple[State, Metrics]],
+    agent: Agent,
+    state: State,
+    progress: Scalar,
+    *rows: PyTree,
+) -> tuple[State, Metrics]:
+    """Call `function(agent, state, *rows, progress)`, or do so in each shard on its own `rows`."""
+    agent, progress = _as_float32(agent), jnp.asarray(progress, jnp.float32)
+    if agent.num_shards == 1:
+        return function(agent, state, *rows, progress)
+    sharded = in_shards(function, agent.num_shards, agent.shard_axes(state))
+    return sharded(agent.one_shard(), state, rows, progress)
 
 
 def _as_float32(agent: Agent) -> Agent:
@@ -132,16 +336,24 @@ def _as_float32(agent: Agent) -> Agent:
 
 
 @jax.jit
-def _init(agent: Agent, key: Array) -> Any:
+def _init(agent: Agent, key: Array) -> State:
     agent = _as_float32(agent)
-    return agent.initial_state(key) if agent.num_shards == 1 else sharded_initial_state(agent, key)
+    if agent.num_shards == 1:
+        return agent.initial_state(key)
+    local = agent.one_shard()
+    axes = agent.shard_axes(jax.eval_shape(local.initial_state, key))
+    return sharded_initial_state(type(local).initial_state, agent.num_shards, axes)(local, key)
 
 
-# `debug_nans` changes how a missing return is marked, so it keys the cache here and in `_train`.
+# `debug_nans` changes how a missing return is marked, so it keys the cache.
 @functools.partial(jax.jit, static_argnums=3)
-def _step(agent: Agent, state: Any, progress: Array, debug_nans: bool) -> tuple[Any, Metrics]:
-    update = type(agent).update if agent.num_shards == 1 else sharded_update
-    return update(_as_float32(agent), state, jnp.asarray(progress, jnp.float32))
+def _step(agent: Agent, state: State, progress: Array, debug_nans: bool) -> tuple[State, Metrics]:
+    return run_as_shards(_update, agent, state, progress)
+
+
+def _update(agent: Agent, state: State, progress: Array) -> tuple[State, Metrics]:
+    state, metrics = agent.update(state, progress)
+    return state, getattr(getattr(state, "env_state", None), "metrics", {}) | dict(metrics)
 
 
 def check_agent(agent: Agent) -> None:
@@ -156,7 +368,7 @@ def check_agent(agent: Agent) -> None:
             raise ValueError(f"in each of the {agent.num_shards} shards, {error}") from None
 
 
-def check_state(state: Any) -> None:
+def check_state(state: State) -> None:
     """Raise `ValueError` unless `state` is that of one seed of an agent."""
     if not hasattr(state, "key"):
         raise ValueError(f"state: expected an agent's state, got {type(state).__name__}")
@@ -164,82 +376,3 @@ def check_state(state: Any) -> None:
         raise ValueError(
             "state: expected one seed's, got a batch; index its leaves or use jax.vmap"
         )
-
-
-def count_updates(agent: Agent, total_steps: int) -> int:
-    """The number of whole updates that fit in `total_steps`, if the agent can learn in them."""
-    total_steps = checks.check_size("total_steps", total_steps, high=2**62)
-    checks.check_size("the steps of one update", agent.steps_per_update)
-    if total_steps < agent.steps_per_update:
-        raise ValueError(
-            f"total_steps: expected at least the {agent.steps_per_update:,} steps of one update, "
-            f"got {total_steps:,}"
-        )
-    num_updates = checks.check_size("the number of updates", total_steps // agent.steps_per_update)
-    agent.check_run(num_updates * agent.steps_per_update)
-    return num_updates
-
-
-def run_update(agent: Agent, state: Any, index: Array, num_updates: Any) -> tuple[Any, Metrics]:
-    """Make update number `index` of a run."""
-    return agent.step(state, jnp.float32(index) / jnp.float32(num_updates))
-
-
-def train(key: Array, agent: Agent, total_steps: int) -> tuple[Any, Metrics]:
-    """Train for as many whole updates as fit in `total_steps`. Gives `(state, metrics)`.
-
-    Each metric has one row per update. The function is pure: jit it with `total_steps` static,
-    and vmap it over keys or over the agent's leaves.
-    """
-    check_agent(agent)
-    return _train(key, agent, count_updates(agent, total_steps), is_debugging_nans())
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _train(key: Array, agent: Agent, num_updates: int, debug_nans: bool) -> tuple[Any, Metrics]:
-    update = functools.partial(run_update, agent, num_updates=num_updates)
-    return scan(update, agent.init(key), jnp.arange(num_updates, dtype=jnp.int32))
-
-
-def evaluate(
-    key: Array,
-    agent: Agent,
-    state: Any,
-    num_episodes: int = 100,
-    *,
-    greedy: bool = True,
-    step_limit: int | None = None,
-) -> Array:
-    """Return the total reward of each of `num_episodes` fresh episodes.
-
-    An episode that outlasts `step_limit` counts with its reward so far. By default every episode
-    is whole, except that an environment with no time limit, which might never end, gets 100,000.
-    """
-    check_agent(agent)
-    check_state(state)
-    if step_limit is None:
-        step_limit = ENDLESS_STEPS if agent.env.time_limit is None else checks.MAX_SIZE
-    envs = VectorEnv(agent.env, checks.check_size("num_episodes", num_episodes))
-    return _evaluate(key, agent, state, envs, greedy, checks.check_size("step_limit", step_limit))
-
-
-@functools.partial(jax.jit, static_argnums=4)
-def _evaluate(
-    key: Array, agent: Agent, state: Any, envs: VectorEnv, greedy: bool, step_limit: int
-) -> Array:
-    # Only each instance's first episode counts: taking the first to finish favours short ones.
-    def step(carry: Any) -> Any:
-        key, env_state, returns, running, steps = carry
-        key, act_key, step_key = fast_split(key, 3)
-        actions = agent.act(act_key, state, env_state.observation, greedy)
-        env_state, transition = envs.step(step_key, env_state, actions)
-        returns = jnp.where(running & transition.done, env_state.last_return, returns)
-        return key, env_state, returns, running & ~transition.done, steps + 1
-
-    key, reset_key = fast_split(key)
-    returns, running = jnp.zeros(envs.num_envs, jnp.float32), jnp.ones(envs.num_envs, bool)
-    carry = match_carry(step, (key, envs.reset(reset_key)[0], returns, running, jnp.int32(0)))
-    _, env_state, returns, running, _ = lax.while_loop(
-        lambda carry: carry[3].any() & (carry[4] < step_limit), step, carry
-    )
-    return jnp.where(running, env_state.episode.total_reward, returns)

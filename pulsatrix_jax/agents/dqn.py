@@ -9,35 +9,47 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 import pulsatrix_jax as pj
 from pulsatrix_jax import checks
-from pulsatrix_jax.agents.acting import action_masks
-from pulsatrix_jax.agents.base import Metrics
-from pulsatrix_jax.agents.networks import MLP, apply_network, computing_in, init_network
-from pulsatrix_jax.agents.off_policy import OffPolicyAgent, OffPolicyState
-from pulsatrix_jax.agents.optimizer import adam_state, adam_step
+from pulsatrix_jax.agents.kit import (
+    MLP,
+    Behavior,
+    Metrics,
+    OffPolicyAgent,
+    OffPolicyState,
+    action_masks,
+    apply_network,
+    compiled_learn,
+    computing_in,
+    default_network,
+    init_network,
+    init_optimizer,
+    optimizer_step,
+    sampling,
+)
 
 
 class DQN(OffPolicyAgent):
     """Double DQN for discrete and masked actions."""
 
     target_rate: float = 1.0
-    """The share of the way that the target network moves to the online one after each update."""
+    """Tau of the Polyak average after each update. At 1, the target network is a hard copy."""
     epsilon_start: float = 1.0
-    """The chance of a random action at first."""
+    """Epsilon, the probability of a random action, at first."""
     epsilon_end: float = 0.05
-    """The chance of a random action after `exploration_steps`."""
+    """Epsilon after `exploration_steps`."""
     exploration_steps: int = 10_000
-    """The transitions over which epsilon falls."""
+    """The transitions over which epsilon falls, linearly."""
     huber_delta: float = 1.0
-    """The error past which the loss is linear."""
+    """The TD error past which the Huber loss is linear."""
     alpha: float = 0.6
     """With `prioritized`, the exponent of the priorities."""
     beta: float = 0.4
     """With `prioritized`, the exponent of the importance weights, which rises to 1."""
     prioritized: bool = struct.field(pytree_node=False, default=False)
-    """Replay transitions in proportion to their last error."""
+    """Replay transitions in proportion to their last TD error."""
     compute_dtype: str = struct.field(pytree_node=False, default="float32", kw_only=True)
     """What the networks compute in: float32 or bfloat16. Parameters are always float32."""
     network: nn.Module | None = struct.field(pytree_node=False, default=None)
@@ -46,13 +58,16 @@ class DQN(OffPolicyAgent):
     @property
     def q_network(self) -> nn.Module:
         """The given `network`, or the default."""
-        default = MLP(self.env.action_dim, self.hidden_sizes, nn.relu, layer_norm=self.layer_norm)
+        mlp = MLP(self.env.action_dim, self.hidden_sizes, nn.relu, layer_norm=self.layer_norm)
+        default = default_network(self.env.observation_space, mlp, self.encode_observations)
         return computing_in(self.compute_dtype, self.network or default)
 
     def check(self) -> None:
         super().check()
         if not self.env.is_discrete:
-            raise ValueError("env: DQN needs discrete actions; use SAC, PPO or IMPALA")
+            raise ValueError(
+                "env: DQN needs one Discrete action; use PPO or IMPALA, or SAC for a Box"
+            )
         checks.check_count(exploration_steps=self.exploration_steps)
         checks.check_threshold(huber_delta=self.huber_delta)
         checks.check_non_negative(alpha=self.alpha)
@@ -70,86 +85,133 @@ class DQN(OffPolicyAgent):
     def schedules(self) -> list[str]:
         return super().schedules() + (["beta"] if self.prioritized and self.beta < 1 else [])
 
+    def make_buffer(self, seed: ArrayLike) -> pj.Buffer:
+        buffer = super().make_buffer(seed)
+        return pj.Prioritized.over(buffer, self.alpha) if self.prioritized else buffer
+
     def initial_state(self, key: Array) -> OffPolicyState:
         key, params_key, start_key = pj.fast_split(key, 3)
         env_state, buffer, normalizer = self.start(start_key)
-        if self.prioritized:
-            buffer = pj.Prioritized.over(buffer, self.alpha)
-        params = init_network(
-            self.q_network, params_key, normalizer.observation(env_state.observation)
-        )
+        inputs = normalizer.observation(self.env.observation_space.zeros((1,)))
+        params = init_network(self.q_network, params_key, inputs)
+        optimizer_state = init_optimizer(self.optimizer, params, self.learning_rate)
         return OffPolicyState(
-            key, params, params, adam_state(params), buffer, normalizer, env_state, jnp.int32(0)
+            key, params, params, optimizer_state, buffer, normalizer, env_state, jnp.int32(0)
         )
 
     def q_values(
-        self, params: optax.Params, normalizer: pj.Normalizer, observations: Array
+        self, params: optax.Params, normalizer: pj.Normalizer, observations: pj.PyTree, **mode: Any
     ) -> Array:
-        """Each action's value at each row of raw `observations`."""
-        inputs = normalizer.observation(observations)
-        return apply_network(self.q_network, params, self.env.action_dim, inputs)
+        """Give each action's value.
 
-    def policy(self, state: OffPolicyState, observations: Array, epsilon: Any) -> pj.EpsilonGreedy:
-        """The epsilon-greedy policy of the online network."""
-        q_values = self.q_values(state.params, state.normalizer, observations)
+        Args:
+            params: The online or the target network's.
+            normalizer: What observations pass through.
+            observations: With leaves `[n, ...]`.
+            **mode: The `key` and `train` of `apply_network`.
+
+        Returns:
+            `[n, action_dim]`.
+        """
+        inputs = normalizer.observation(observations)
+        return apply_network(self.q_network, params, self.env.action_dim, inputs, **mode)
+
+    def policy(
+        self,
+        state: OffPolicyState,
+        observations: pj.PyTree,
+        epsilon: pj.Scalar,
+        key: Array | None = None,
+    ) -> pj.EpsilonGreedy:
+        """Give the epsilon-greedy policy of the online network.
+
+        Args:
+            state: One seed's state.
+            observations: With leaves `[n, ...]`.
+            epsilon: The probability of a random action.
+            key: The randomness of a noisy network.
+
+        Returns:
+            A distribution over `[n]` actions.
+        """
+        q_values = self.q_values(state.params, state.normalizer, observations, key=key)
         return pj.EpsilonGreedy(q_values, epsilon, action_masks(self.env, observations))
 
     def act(
-        self, key: Array, state: OffPolicyState, observations: Array, greedy: bool = True
+        self, key: Array, state: OffPolicyState, observations: pj.PyTree, greedy: bool = True
     ) -> Array:
-        policy = self.policy(state, self.check_observations(observations), self.epsilon_end)
+        observations = self.check_observations(observations)
+        policy = self.policy(state, observations, self.epsilon_end, None if greedy else key)
         return policy.mode() if greedy else policy.sample(key)
 
+    def explore(self, key: Array, state: OffPolicyState) -> Behavior:
+        fraction = (state.steps.astype(jnp.float32) / jnp.float32(self.exploration_steps)).clip(
+            max=1
+        )
+        epsilon = self.epsilon_end + (1 - fraction) * (self.epsilon_start - self.epsilon_end)
+        policy = functools.partial(self.policy, state, epsilon=epsilon, key=key)
+        return sampling(self.envs, policy, held_key=key if self.hold_noise else None)
+
     def loss(
-        self, params: optax.Params, state: OffPolicyState, batch: pj.NStepBatch, weights: Any
+        self, params: optax.Params, state: OffPolicyState, batch: pj.NStepBatch, weights: pj.Scalar
     ) -> tuple[Array, tuple[Array, Metrics]]:
-        """The weighted double Q loss, then each transition's error and the metrics."""
-        q_values = self.q_values(params, state.normalizer, batch.observation)
-        losses, errors = pj.double_q_loss(
+        """Compute the weighted double Q loss.
+
+        Args:
+            params: What is differentiated.
+            state: Has the target network, and this gradient step's `key`.
+            batch: With leaves `[n, ...]`.
+            weights: The importance weights, `[n]` or a scalar.
+
+        Returns:
+            `(loss, (td_errors, metrics))`. The TD errors are `[n]`.
+        """
+        key, target_key, online_key = pj.fast_split(state.key, 3)
+        normalizer, successors = state.normalizer, batch.next_observation
+        q_values = self.q_values(params, normalizer, batch.observation, key=key, train=True)
+        losses, td_errors = pj.double_q_loss(
             q_values=q_values,
             actions=batch.action,
-            rewards=state.normalizer.reward(batch.reward),
+            rewards=normalizer.reward(batch.reward),
             discounts=batch.discount,
             next_q_values=self.q_values(
-                state.target_params, state.normalizer, batch.next_observation
+                state.target_params, normalizer, successors, key=target_key
             ),
             next_online_q_values=self.q_values(
-                state.params, state.normalizer, batch.next_observation
+                state.params, normalizer, successors, key=online_key
             ),
-            next_action_mask=action_masks(self.env, batch.next_observation),
+            next_action_mask=action_masks(self.env, successors),
             huber_delta=self.huber_delta,
         )
         loss = (weights * losses).mean()
-        return loss, (errors, {"q_loss": loss, "q_value": q_values.max(-1).mean()})
+        return loss, (td_errors, {"q_loss": loss, "q_value": q_values.max(-1).mean()})
 
-    def update(self, state: OffPolicyState, progress: Array) -> tuple[OffPolicyState, Metrics]:
-        exploring = (
-            1 - state.steps.astype(jnp.float32) / jnp.float32(self.exploration_steps)
-        ).clip(0)
-        epsilon = self.epsilon_end + exploring * (self.epsilon_start - self.epsilon_end)
-        state = self.collect(state, functools.partial(self.policy, state, epsilon=epsilon))
+    @compiled_learn
+    def learn(
+        self, state: OffPolicyState, steps: pj.Transition, progress: pj.Scalar = 0.0
+    ) -> tuple[OffPolicyState, Metrics]:
+        state = self.store(state, steps)
         rate, beta = self.current_rate(state, progress), self.beta + progress * (1 - self.beta)
+        is_prioritized = isinstance(state.buffer, pj.Prioritized)
 
-        def learn(state: OffPolicyState, _: Array) -> tuple[OffPolicyState, Metrics]:
-            if self.prioritized:
-                buffer = state.buffer.replace(alpha=jnp.float32(self.alpha))
-                buffer, sample = buffer.sample(self.batch_size, beta)
+        def descend(state: OffPolicyState, key: Array) -> tuple[OffPolicyState, Metrics]:
+            if is_prioritized:
+                buffer, sample = state.buffer.sample(self.batch_size, beta)
                 batch, weights = sample.batch, sample.weights
             else:
                 (buffer, batch), weights = state.buffer.sample(self.batch_size), 1.0
-            grads, (errors, metrics) = jax.grad(self.loss, has_aux=True)(
-                state.params, state, batch, weights
+            grads, (td_errors, metrics) = jax.grad(self.loss, has_aux=True)(
+                state.params, state.replace(key=key), batch, weights
             )
-            if self.prioritized:
-                buffer = buffer.update_priorities(sample.handles, abs(errors) + 1e-6)
-            params, optimizer_state = adam_step(
-                state.params, state.optimizer_state, grads, rate, self.max_grad_norm
+            if is_prioritized:
+                buffer = buffer.update_priorities(sample.handles, abs(td_errors) + 1e-6)
+            params, optimizer_state = optimizer_step(
+                self.optimizer, state.params, state.optimizer_state, grads, rate, self.max_grad_norm
             )
-            return state.replace(
-                params=params, optimizer_state=optimizer_state, buffer=buffer
-            ), metrics
+            state = state.replace(params=params, optimizer_state=optimizer_state, buffer=buffer)
+            return state, metrics
 
-        state, metrics = pj.scan(learn, state, jnp.arange(self.num_gradient_steps))
+        keys = pj.fast_split(state.key, self.num_gradient_steps + 1)
+        state, metrics = pj.scan(descend, state.replace(key=keys[0]), keys[1:])
         target = optax.incremental_update(state.params, state.target_params, self.target_rate)
-        metrics = {"episode_return": state.env_state.mean_return, **jax.tree.map(jnp.mean, metrics)}
-        return state.replace(target_params=target), metrics
+        return state.replace(target_params=target), jax.tree.map(jnp.mean, metrics)

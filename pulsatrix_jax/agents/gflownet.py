@@ -11,9 +11,19 @@ from jax import Array
 
 import pulsatrix_jax as pj
 from pulsatrix_jax import checks
-from pulsatrix_jax.agents.base import Agent, Metrics
-from pulsatrix_jax.agents.networks import MLP, apply_network, computing_in, init_network
-from pulsatrix_jax.agents.optimizer import adam_state, adam_step
+from pulsatrix_jax.agents.kit import (
+    MLP,
+    Agent,
+    Metrics,
+    Optimizer,
+    apply_network,
+    compiled_learn,
+    computing_in,
+    flat_adam,
+    init_network,
+    init_optimizer,
+    optimizer_step,
+)
 
 OBJECTIVES = ("trajectory-balance", "detailed-balance", "subtrajectory-balance")
 MAX_SCORED_CELLS = 2**20
@@ -30,23 +40,25 @@ class GFlowNet(Agent):
 
     env: pj.HyperGrid
     learning_rate: float = 5e-3
-    """Adam's step size for the network."""
+    """The optimizer's step size for the network."""
     log_z_learning_rate: float = 0.1
-    """Adam's step size for log Z, under trajectory balance."""
+    """The optimizer's step size for log Z, under trajectory balance."""
     epsilon: float = 0.02
-    """The chance of a uniformly random move in training."""
+    """The probability of a uniformly random move in training."""
     lambda_: float = 0.9
     """Under sub-trajectory balance, the factor by which each further step lowers a weight."""
     max_grad_norm: float = 10.0
-    """Gradients are scaled down to this global norm."""
+    """Gradients are clipped to this global norm."""
     anneal: float = 1.0
-    """The share of the learning rates that is gone, linearly, by the end of the run."""
+    """A linear schedule: the learning rates end at `1 - anneal` times their start."""
     objective: str = struct.field(pytree_node=False, default="trajectory-balance")
     """One of trajectory-balance, detailed-balance and subtrajectory-balance."""
     num_envs: int = struct.field(pytree_node=False, default=16, kw_only=True)
     """Episodes per update."""
     hidden_sizes: tuple[int, ...] = struct.field(pytree_node=False, default=(64, 64))
     """The layers of the default network."""
+    optimizer: Optimizer = struct.field(pytree_node=False, default=flat_adam, kw_only=True)
+    """A function from the learning rate to an optax transformation, such as `optax.adamw`."""
     compute_dtype: str = struct.field(pytree_node=False, default="float32", kw_only=True)
     """What the networks compute in: float32 or bfloat16. Parameters are always float32."""
     network: nn.Module | None = struct.field(pytree_node=False, default=None)
@@ -84,7 +96,14 @@ class GFlowNet(Agent):
         checks.check_positive(learning_rate=self.learning_rate)
 
     def encode(self, cells: Array) -> Array:
-        """Cells as the rows of one-hot coordinates that the network takes."""
+        """Turn cells into the network's input.
+
+        Args:
+            cells: `[*batch, ndim]`.
+
+        Returns:
+            One-hot coordinates `[n, ndim, side_length]`, with the batch flattened.
+        """
         rows = cells.reshape(-1, self.env.ndim).astype(jnp.int32)
         return jax.nn.one_hot(rows, self.env.side_length, dtype=jnp.float32)
 
@@ -92,29 +111,60 @@ class GFlowNet(Agent):
         key, params_key = pj.fast_split(key)
         network = init_network(self.flow_network, params_key, self.encode(jnp.zeros(self.env.ndim)))
         params = {"network": network, "log_z": jnp.float32(0)}
-        return GFlowNetState(key, params, {name: adam_state(part) for name, part in params.items()})
+        optimizer_state = {
+            name: init_optimizer(self.optimizer, params[name], rate)
+            for name, rate in self._rates.items()
+        }
+        return GFlowNetState(key, params, optimizer_state)
 
-    def forward(self, params: optax.Params, cells: Array) -> tuple[pj.Categorical, Array]:
-        """The forward policy and the log flow at cells with any leading axes."""
+    def forward(
+        self, params: optax.Params, cells: Array, **mode: Any
+    ) -> tuple[pj.Categorical, Array]:
+        """Run the network.
+
+        Args:
+            params: A state's.
+            cells: `[*batch, ndim]`.
+            **mode: The `key` and `train` of `apply_network`.
+
+        Returns:
+            `(forward policy, log flows)`, each over `[*batch]`.
+        """
         cells, width = checks.as_array("cells", cells), self.env.action_dim + 1
-        outputs = apply_network(self.flow_network, params["network"], width, self.encode(cells))
+        outputs = apply_network(
+            self.flow_network, params["network"], width, self.encode(cells), **mode
+        )
         outputs = outputs.reshape(*cells.shape[:-1], width)
         logits, log_flows = outputs[..., :-1], outputs[..., -1]
         return pj.Categorical(logits, self.env.valid_actions_mask(cells)), log_flows
 
     def act(
-        self, key: Array, state: GFlowNetState, observations: Array, greedy: bool = True
-    ) -> Array:
+        self, key: Array, state: GFlowNetState, observations: pj.PyTree, greedy: bool = True
+    ) -> pj.PyTree:
         return self.forward(state.params, observations)[0].sample(key)
 
     def log_z(self, state: GFlowNetState) -> Array:
-        """The learned log of the total reward."""
+        """Give the learned log of the total reward.
+
+        Args:
+            state: One seed's state.
+
+        Returns:
+            A scalar.
+        """
         if self.objective == "trajectory-balance":
             return state.params["log_z"]
         return self.forward(state.params, jnp.zeros(self.env.ndim))[1]
 
     def distribution(self, state: GFlowNetState) -> Array:
-        """The exact chance of stopping at each cell."""
+        """Give the exact probability of stopping at each cell.
+
+        Args:
+            state: One seed's state.
+
+        Returns:
+            An array of shape `(side_length,) * ndim`.
+        """
         return self.env.final_cell_distribution(
             self.forward(state.params, self.env.cells())[0].probs
         )
@@ -126,9 +176,21 @@ class GFlowNet(Agent):
             scores["total_variation"] = abs(gaps).sum() / 2
         return scores
 
-    def loss(self, params: optax.Params, steps: pj.Transition, mask: Array) -> Array:
-        """The mean of the `objective` over padded episodes."""
-        policy, log_flows = self.forward(params, steps.observation)
+    def loss(
+        self, params: optax.Params, steps: pj.Transition, mask: Array, key: Array | None = None
+    ) -> Array:
+        """Compute the `objective`.
+
+        Args:
+            params: What is differentiated.
+            steps: Padded episodes, with leaves `[num_steps, num_envs, ...]`.
+            mask: The real steps, `[num_steps, num_envs]`.
+            key: The network's randomness.
+
+        Returns:
+            Its mean over the episodes.
+        """
+        policy, log_flows = self.forward(params, steps.observation, key=key, train=True)
         episodes: dict[str, Any] = {
             "forward_log_probs": policy.log_prob(steps.action),
             "backward_log_probs": self.env.backward_log_prob(steps.next_observation, steps.action),
@@ -143,26 +205,49 @@ class GFlowNet(Agent):
             log_flows=log_flows, lambda_=self.lambda_, **episodes
         ).mean()
 
-    def update(self, state: GFlowNetState, progress: Array) -> tuple[GFlowNetState, Metrics]:
-        def explore(cells: Array) -> pj.Categorical:
-            policy = self.forward(state.params, cells)[0]
+    def update(self, state: GFlowNetState, progress: pj.Scalar) -> tuple[GFlowNetState, Metrics]:
+        key, sample_key, network_key = pj.fast_split(state.key, 3)
+
+        def mixture(cells: Array) -> pj.Categorical:
+            policy = self.forward(state.params, cells, key=network_key)[0]
             uniform = policy.replace(logits=jnp.zeros_like(policy.logits))
             return pj.Categorical(
                 jnp.log((1 - self.epsilon) * policy.probs + self.epsilon * uniform.probs)
             )
 
-        key, sample_key = pj.fast_split(state.key)
-        steps, mask, _ = pj.sample_episodes(
+        steps, _, _ = pj.sample_episodes(
             sample_key,
             self.envs,
-            lambda noise, cells: (explore(cells).sample_from(noise), None),
+            lambda noise, cells: (mixture(cells).sample_from(noise), None),
             self.env.longest_episode,
-            noise=explore(jnp.zeros((self.num_envs, self.env.ndim))).noise,
+            noise=mixture(jnp.zeros((self.num_envs, self.env.ndim))).noise,
         )
-        loss, grads = jax.value_and_grad(self.loss)(state.params, steps, mask)
+        state, metrics = self.learn(state.replace(key=key), steps, progress)
+        return state, {"episode_return": steps.reward.sum(0).mean(), **metrics}
+
+    @compiled_learn
+    def learn(
+        self, state: GFlowNetState, steps: pj.Transition, progress: pj.Scalar = 0.0
+    ) -> tuple[GFlowNetState, Metrics]:
+        """Learn from the first episode of each environment, which must be whole.
+
+        Args:
+            state: One seed's state.
+            steps: With leaves `[num_steps, num_envs, ...]`, as `sample_episodes` gives them.
+            progress: The fraction of the run that is done.
+
+        Returns:
+            `(state, metrics)`. The loss is infinite if an episode lacks its start or its stop.
+        """
+        key, network_key = pj.fast_split(state.key)
+        mask = jnp.arange(len(steps.reward))[:, None] <= steps.terminated.argmax(0)[None]
+        is_whole = steps.terminated.any(0) & (steps.observation[0] == 0).all(-1)
+        steps = steps.replace(reward=jnp.where(mask & is_whole[None], steps.reward, 0))
+        loss, grads = jax.value_and_grad(self.loss)(state.params, steps, mask, network_key)
         params, optimizer_state, scale = {}, {}, 1 - self.anneal * progress
-        for name, rate in (("network", self.learning_rate), ("log_z", self.log_z_learning_rate)):
-            params[name], optimizer_state[name] = adam_step(
+        for name, rate in self._rates.items():
+            params[name], optimizer_state[name] = optimizer_step(
+                self.optimizer,
                 state.params[name],
                 state.optimizer_state[name],
                 grads[name],
@@ -170,8 +255,8 @@ class GFlowNet(Agent):
                 self.max_grad_norm,
             )
         state = GFlowNetState(key, params, optimizer_state)
-        return state, {
-            "episode_return": steps.reward.sum(0).mean(),
-            "loss": loss,
-            "log_z": self.log_z(state),
-        }
+        return state, {"loss": loss, "log_z": self.log_z(state)}
+
+    @property
+    def _rates(self) -> dict[str, float]:
+        return {"network": self.learning_rate, "log_z": self.log_z_learning_rate}

@@ -11,10 +11,18 @@ from jax import Array
 
 import pulsatrix_jax as pj
 from pulsatrix_jax import checks
-from pulsatrix_jax.agents.acting import sample_rollout
-from pulsatrix_jax.agents.actor_critic import ActorCritic
-from pulsatrix_jax.agents.base import Agent, Metrics
-from pulsatrix_jax.agents.optimizer import adam_state, adam_step
+from pulsatrix_jax.agents.kit import (
+    ActorCritic,
+    Agent,
+    Behavior,
+    Metrics,
+    Optimizer,
+    compiled_learn,
+    flat_adam,
+    init_optimizer,
+    optimizer_step,
+    sampling,
+)
 
 
 class IMPALAState(struct.PyTreeNode):
@@ -24,30 +32,30 @@ class IMPALAState(struct.PyTreeNode):
     """Those of the last `lag` updates, oldest first, on a leading axis."""
     optimizer_state: optax.OptState
     normalizer: pj.Normalizer
-    env_state: pj.VectorState
+    env_state: pj.VectorState | None
 
 
 class IMPALA(Agent):
-    """IMPALA for discrete, masked and continuous actions."""
+    """IMPALA for any spaces, and masked actions."""
 
     learning_rate: float = 1e-3
-    """Adam's step size."""
+    """The optimizer's step size."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     rho_bar: float = 1.0
-    """The cap on the probability ratio in each error."""
+    """V-trace's clip on the importance ratio of each TD error."""
     c_bar: float = 1.0
-    """The cap on the probability ratio in the trace."""
+    """V-trace's clip on the importance ratios of the trace."""
     lambda_: float = 1.0
     """The trace's decay."""
     value_weight: float = 0.5
-    """The weight of half the squared value error."""
+    """The coefficient of the value loss, which is half the squared error."""
     entropy_weight: float = 0.01
-    """The weight of the entropy bonus."""
+    """The coefficient of the entropy bonus."""
     max_grad_norm: float = 1.0
-    """Gradients are scaled down to this global norm."""
+    """Gradients are clipped to this global norm."""
     anneal: float = 0.0
-    """The share of the learning rate that is gone, linearly, by the end of the run."""
+    """A linear schedule: the learning rate ends at `1 - anneal` times its start."""
     lag: int = struct.field(pytree_node=False, default=2, metadata={"minimum": 0})
     """How many updates old the acting parameters are. At 0 they are current, and this is A2C."""
     num_envs: int = struct.field(pytree_node=False, default=16, kw_only=True)
@@ -60,10 +68,14 @@ class IMPALA(Agent):
     """Feed the networks observations of running mean 0 and variance 1."""
     normalize_rewards: bool = struct.field(pytree_node=False, default=False)
     """Divide rewards by the running spread of the return."""
+    optimizer: Optimizer = struct.field(pytree_node=False, default=flat_adam, kw_only=True)
+    """A function from the learning rate to an optax transformation, such as `optax.adamw`."""
+    encode_observations: bool = struct.field(pytree_node=False, default=True, kw_only=True)
+    """Read categories one-hot and images by a ConvNet. If false, all are plain numbers."""
     compute_dtype: str = struct.field(pytree_node=False, default="float32", kw_only=True)
     """What the networks compute in: float32 or bfloat16. Parameters are always float32."""
     actor: nn.Module | None = struct.field(pytree_node=False, default=None)
-    """Maps `[n, ...]` observations to `[n, action_dim]` logits, or Gaussian means."""
+    """Maps `[n, ...]` observations to `[n, action_dim]`: logits, or Gaussian means."""
     critic: nn.Module | None = struct.field(pytree_node=False, default=None)
     """Maps `[n, ...]` observations to `[n]` or `[n, 1]` values."""
 
@@ -72,9 +84,22 @@ class IMPALA(Agent):
         return self.num_envs * self.num_steps
 
     def network(self, normalizer: pj.Normalizer) -> ActorCritic:
-        """The actor and critic, which see observations through `normalizer`."""
+        """Make the actor and critic.
+
+        Args:
+            normalizer: What they see observations through.
+
+        Returns:
+            The pair.
+        """
         return ActorCritic.build(
-            self.env, self.hidden_sizes, self.actor, self.critic, normalizer, self.compute_dtype
+            self.env,
+            self.hidden_sizes,
+            self.actor,
+            self.critic,
+            normalizer,
+            self.compute_dtype,
+            self.encode_observations,
         )
 
     def check(self) -> None:
@@ -94,24 +119,38 @@ class IMPALA(Agent):
 
     def initial_state(self, key: Array) -> IMPALAState:
         key, params_key, reset_key = pj.fast_split(key, 3)
-        env_state, observations = self.envs.reset(reset_key)
         normalizer = pj.Normalizer.create(
-            self.envs, self.normalize_observations, self.normalize_rewards
+            self.envs,
+            self.normalize_observations,
+            self.normalize_rewards,
+            actions=True,
+            categories=not self.encode_observations,
         )
-        params = self.network(normalizer).init(params_key, observations)
+        params = self.network(normalizer).init(params_key)
+        optimizer_state = init_optimizer(self.optimizer, params, self.learning_rate)
+        env_state = self.initial_env_state(reset_key)
         earlier = jax.tree.map(lambda x: jnp.repeat(x[None], self.lag, 0), params)
-        return IMPALAState(key, params, earlier, adam_state(params), normalizer, env_state)
+        return IMPALAState(key, params, earlier, optimizer_state, normalizer, env_state)
 
     def act(
-        self, key: Array, state: IMPALAState, observations: Array, greedy: bool = True
-    ) -> Array:
-        policy = self.network(state.normalizer).policy(state.params, observations)
-        return policy.mode() if greedy else policy.sample(key)
+        self, key: Array, state: IMPALAState, observations: pj.PyTree, greedy: bool = True
+    ) -> pj.PyTree:
+        return self.network(state.normalizer).act(key, state.params, observations, greedy)
 
     def loss(
         self, params: optax.Params, network: ActorCritic, steps: pj.Transition, behavior: Array
     ) -> tuple[Array, Metrics]:
-        """The V-trace losses on a rollout whose log-probabilities were `behavior`."""
+        """Compute the V-trace losses.
+
+        Args:
+            params: What is differentiated.
+            network: The actor and critic, in training mode.
+            steps: A rollout, with leaves `[num_steps, num_envs, ...]`.
+            behavior: The log-probabilities of its actions when taken, `[num_steps, num_envs]`.
+
+        Returns:
+            `(loss, metrics)`, all scalars.
+        """
         policy = network.policy(params, steps.observation)
         log_probs, values = policy.log_prob(steps.action), network.value(params, steps.observation)
         advantages, returns = pj.vtrace(
@@ -138,29 +177,32 @@ class IMPALA(Agent):
         loss = metrics["policy_loss"] + self.value_weight * metrics["value_loss"]
         return loss - self.entropy_weight * metrics["entropy"], metrics
 
-    def update(self, state: IMPALAState, progress: Array) -> tuple[IMPALAState, Metrics]:
-        key, rollout_key = pj.fast_split(state.key)
-        history = jax.tree.map(
-            lambda earlier, now: jnp.concatenate([earlier, now[None]]),
-            state.earlier_params,
-            state.params,
-        )
-        stale = jax.tree.map(lambda x: x[0], history)
-        policy = functools.partial(self.network(state.normalizer).policy, stale)
-        env_state, steps = sample_rollout(
-            rollout_key, self.envs, state.env_state, policy, self.num_steps, log_probs=True
-        )
+    def explore(self, key: Array, state: IMPALAState) -> Behavior:
+        network = self.network(state.normalizer).using(key)
+        stale = jax.tree.map(lambda x: x[0], state.earlier_params) if self.lag else state.params
+        return sampling(self.envs, functools.partial(network.policy, stale), log_probs=True)
 
+    @compiled_learn
+    def learn(
+        self, state: IMPALAState, steps: pj.Transition, progress: pj.Scalar = 0.0
+    ) -> tuple[IMPALAState, Metrics]:
+        key, steps_key, network_key = pj.fast_split(state.key, 3)
         normalizer = state.normalizer.update(steps, self.gamma)
         # The loss sees observations as the actor did, so that the ratio measures the lag alone.
         network = self.network(normalizer.replace(observations=state.normalizer.observations))
+        steps = network.with_log_probs(steps_key, state.params, steps)
         grads, metrics = jax.grad(self.loss, has_aux=True)(
-            state.params, network, steps, steps.extras
+            state.params, network.using(network_key, train=True), steps, steps.extras
         )
         rate = (1 - self.anneal * progress) * self.learning_rate
-        params, optimizer_state = adam_step(
-            state.params, state.optimizer_state, grads, rate, self.max_grad_norm
+        params, optimizer_state = optimizer_step(
+            self.optimizer, state.params, state.optimizer_state, grads, rate, self.max_grad_norm
         )
-        earlier = jax.tree.map(lambda x: x[1:], history)
-        state = IMPALAState(key, params, earlier, optimizer_state, normalizer, env_state)
-        return state, {"episode_return": env_state.mean_return, **metrics}
+        earlier = jax.tree.map(
+            lambda earlier, now: jnp.concatenate([earlier, now[None]])[1:],
+            state.earlier_params,
+            state.params,
+        )
+        return IMPALAState(
+            key, params, earlier, optimizer_state, normalizer, state.env_state
+        ), metrics

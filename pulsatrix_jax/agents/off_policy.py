@@ -1,4 +1,4 @@
-"""The part of DQN and SAC that is not mathematics: collecting steps into n-step replay."""
+"""The part of DQN and SAC that is not mathematics: their settings, and keeping steps for replay."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -8,25 +8,36 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
-import pulsatrix_jax as pj
-from pulsatrix_jax import checks
 from pulsatrix_jax.agents.acting import sample_rollout
 from pulsatrix_jax.agents.base import Agent
-from pulsatrix_jax.core import trees
+from pulsatrix_jax.buffers.base import Buffer
+from pulsatrix_jax.buffers.trajectory import TrajectoryBuffer
+from pulsatrix_jax.buffers.views import NStep, View
+from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.counters import saturating_add
+from pulsatrix_jax.core.shards import shard_count
+from pulsatrix_jax.core.spaces.scale import ActionScale
+from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.tuning.random import fast_key, fast_split
+from pulsatrix_jax.core.types import PyTree, Scalar
+from pulsatrix_jax.envs.normalization import Normalizer
+from pulsatrix_jax.envs.vector import VectorState
+from pulsatrix_jax.losses.distributions import Distribution
+from pulsatrix_jax.networks.optimizer import Optimizer, flat_adam
 
 
 class OffPolicyState(struct.PyTreeNode):
-    """All that changes as DQN or SAC learns."""
+    """All that changes as DQN or SAC learns. `env_state` is None on a host environment."""
 
     key: Array
     params: optax.Params
     target_params: optax.Params
     optimizer_state: optax.OptState
     buffer: Any
-    normalizer: pj.Normalizer
-    env_state: pj.VectorState
+    normalizer: Normalizer
+    env_state: VectorState | None
     steps: Array
     """The transitions collected so far. The count stops at 2**31 - 1."""
 
@@ -35,15 +46,15 @@ class OffPolicyAgent(Agent):
     """An agent whose update is a short rollout, then gradient steps on replayed transitions."""
 
     learning_rate: float = 1e-3
-    """Adam's step size."""
+    """The optimizer's step size."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     max_grad_norm: float = 10.0
-    """Gradients are scaled down to this global norm."""
+    """Gradients are clipped to this global norm."""
     anneal: float = 0.0
-    """The share of the learning rate that is gone, linearly, by the end of the run."""
+    """A linear schedule: the learning rate ends at `1 - anneal` times its start."""
     learning_starts: int = 1000
-    """The parameters stay as they are until this many transitions are collected."""
+    """The warm-up: nothing is learned until this many transitions are collected."""
     num_envs: int = struct.field(pytree_node=False, default=4, kw_only=True)
     """Environments that are stepped together."""
     num_steps: int = struct.field(pytree_node=False, default=16)
@@ -66,15 +77,14 @@ class OffPolicyAgent(Agent):
     """Feed the networks observations of running mean 0 and variance 1."""
     normalize_rewards: bool = struct.field(pytree_node=False, default=False)
     """Divide rewards by the running spread of the return."""
+    optimizer: Optimizer = struct.field(pytree_node=False, default=flat_adam, kw_only=True)
+    """A function from the learning rate to an optax transformation, such as `optax.adamw`."""
+    encode_observations: bool = struct.field(pytree_node=False, default=True, kw_only=True)
+    """Read categories one-hot and images by a ConvNet. If false, all are plain numbers."""
 
     @property
     def steps_per_update(self) -> int:
         return self.num_envs * self.num_steps
-
-    @property
-    def view(self) -> pj.NStep:
-        """What the buffer makes of the steps that it samples."""
-        return pj.NStep(self.n_step, self.gamma)
 
     def check(self) -> None:
         super().check()
@@ -104,51 +114,131 @@ class OffPolicyAgent(Agent):
             )
         )
 
-    def start(self, key: Array) -> tuple[pj.VectorState, Any, pj.Normalizer]:
-        """Return fresh environments, an empty buffer and an empty normaliser."""
-        reset_key, buffer_key = pj.fast_split(key)
-        buffer = pj.TrajectoryBuffer.like(
-            self.envs.env.example_transition(),
-            capacity=self._whole_capacity,
-            num_envs=self.num_envs,
-            view=self.view,
-            seed=jax.random.bits(pj.fast_key(buffer_key), dtype=jnp.uint32),
+    def make_buffer(self, seed: ArrayLike) -> Buffer:
+        """Make the empty replay buffer. Override it for another view or another kind.
+
+        Args:
+            seed: The seed of its sampling.
+
+        Returns:
+            A buffer whose batches `learn` can read. By default, `trajectories` of n-step targets.
+        """
+        return self.trajectories(NStep(self.n_step, self.gamma), seed)
+
+    def trajectories(self, view: View, seed: ArrayLike) -> TrajectoryBuffer:
+        """Make a buffer of this agent's size, which keeps a `FrameStack`'s frames singly.
+
+        Args:
+            view: What it makes of the steps that it samples.
+            seed: The seed of its sampling.
+
+        Returns:
+            The empty buffer.
+        """
+        env = self.envs.env
+        example, (num_frames, padding) = (
+            env.example_transition(),
+            env.frame_stacking or (None, "reset"),
         )
-        normalizer = pj.Normalizer.create(
-            self.envs, self.normalize_observations, self.normalize_rewards
+        if num_frames:
+            frame = jax.tree.map(lambda stack: stack[-1], example.observation)
+            example = example.replace(observation=frame, next_observation=frame)
+        return TrajectoryBuffer.like(
+            example,
+            self._whole_capacity,
+            self.num_envs,
+            view,
+            seed,
+            frame_stack=num_frames,
+            padding=padding,
         )
-        return self.envs.reset(reset_key)[0], buffer, normalizer
+
+    def start(self, key: Array) -> tuple[VectorState | None, Buffer, Normalizer]:
+        """Make the parts of the first state that have no parameters.
+
+        Args:
+            key: A random key.
+
+        Returns:
+            `(env_state, buffer, normalizer)`.
+        """
+        reset_key, buffer_key = fast_split(key)
+        buffer = self.make_buffer(jax.random.bits(fast_key(buffer_key), dtype=jnp.uint32))
+        normalizer = Normalizer.create(
+            self.envs,
+            self.normalize_observations,
+            self.normalize_rewards,
+            actions=True,
+            categories=not self.encode_observations,
+        )
+        return self.initial_env_state(reset_key), buffer, normalizer
+
+    def store(
+        self, state: OffPolicyState, steps: Transition, units: ActionScale | None = None
+    ) -> OffPolicyState:
+        """Put a rollout into the buffer and the normaliser, and count it.
+
+        Args:
+            state: One seed's state.
+            steps: With leaves `[num_steps, num_envs, ...]`. Actions are stored as the environment
+                took them, and `extras` only if the buffer has a place for them.
+            units: The scale by which the agent reads replayed actions. If it is not that of the
+                action space, as in a state from checkpoint format 1, actions are converted to it.
+
+        Returns:
+            The new state.
+        """
+        # The buffer has its own copy of gamma, which a schedule or a sweep may have changed.
+        fresh = self.make_buffer(0)
+        if len({jax.tree.structure(buffer) for buffer in (fresh, state.buffer)}) > 1:
+            raise ValueError(
+                "state: it was made with another n_step, capacity or buffer; call init again"
+            )
+        has_extras = getattr(fresh.fields.example(), "extras", None) is not None
+        actions = (space := self.envs.action_space).project(steps.action)
+        if units is not None:
+            actions = ActionScale.of(space).convert(actions, units)
+        stored = steps.replace(action=actions, extras=steps.extras if has_extras else None)
+        return state.replace(
+            buffer=state.buffer.with_settings_of(fresh).extend(stored),
+            normalizer=state.normalizer.update(steps, self.gamma),
+            steps=saturating_add(state.steps, steps.reward.size * shard_count()),
+        )
 
     def collect(
-        self, state: OffPolicyState, policy: Callable[[Array], pj.Distribution]
+        self, state: OffPolicyState, policy: Callable[[PyTree], Distribution]
     ) -> OffPolicyState:
-        """Act on samples of `policy` for `num_steps` steps, and store them."""
-        key, rollout_key = pj.fast_split(state.key)
-        env_state, steps = sample_rollout(
-            rollout_key, self.envs, state.env_state, policy, self.num_steps, self.hold_noise
-        )
-        count = saturating_add(state.steps, self.steps_per_update * pj.shard_count())
-        buffer = self._with_current_settings(state.buffer).add(steps)
-        normalizer = state.normalizer.update(steps, self.gamma)
-        return state.replace(
-            key=key, buffer=buffer, normalizer=normalizer, env_state=env_state, steps=count
-        )
+        """Fill the buffer from any policy, such as a scripted one, without learning.
 
-    def _with_current_settings(self, buffer: Any) -> Any:
-        """The buffer has its own copy of gamma, which a schedule or a sweep may have changed."""
-        if isinstance(buffer, pj.Prioritized):
-            return buffer.replace(buffer=self._with_current_settings(buffer.buffer))
-        if (buffer.view.n, buffer.capacity) != (self.n_step, self._whole_capacity):
-            raise ValueError("state: it was made with another n_step or capacity; call init again")
-        return buffer.replace(view=trees.cast_like(self.view, buffer.view))
+        Args:
+            state: One seed's state.
+            policy: Maps observations with leaves `[num_envs, ...]` to a distribution over actions.
+
+        Returns:
+            The state after `num_steps` steps of each environment.
+        """
+        key, rollout_key = fast_split(state.key)
+        env_state = state.env_state or self.envs.reset(key)[0]  # A host environment refuses.
+        env_state, steps = sample_rollout(
+            rollout_key, self.envs, env_state, policy, self.num_steps, self.hold_noise
+        )
+        return self.store(state.replace(key=key, env_state=env_state), steps)
 
     @property
     def _whole_capacity(self) -> int:
         return self.capacity + -self.capacity % self.num_envs
 
-    def current_rate(self, state: OffPolicyState, progress: Array) -> Array:
-        """The annealed learning rate, or 0 until `learning_starts`."""
-        # Skipping the gradient steps by `lax.cond` would copy the whole buffer under vmap.
+    def current_rate(self, state: OffPolicyState, progress: Scalar) -> Array:
+        """Apply the warm-up and the schedule to the learning rate.
+
+        Args:
+            state: One seed's state.
+            progress: The fraction of the run that is done.
+
+        Returns:
+            The annealed rate, or 0 until `learning_starts`.
+        """
+        # The warm-up still takes its gradient steps: under vmap, a `cond` would copy the buffer.
         rate = (1 - self.anneal * progress) * self.learning_rate
         return jnp.where(
             state.steps >= jnp.asarray(self.learning_starts).astype(jnp.int32), rate, 0

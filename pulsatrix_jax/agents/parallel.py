@@ -1,48 +1,64 @@
-"""Any agent as several shards: each collects and learns from its own data, with shared params."""
+"""An agent's functions as several shards: each has its own data, and all share the parameters."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pulsatrix_jax.core.keys import fast_split
 from pulsatrix_jax.core.nans import mean_if_any
 from pulsatrix_jax.core.shards import shard, shard_count, shard_index, shard_mean
 from pulsatrix_jax.core.trees import widen
+from pulsatrix_jax.core.tuning.random import fast_split
+from pulsatrix_jax.core.types import Metrics, PyTree
 
-if TYPE_CHECKING:
-    from pulsatrix_jax.agents.base import Agent, Metrics
 
+def sharded_initial_state(
+    initial_state: Callable[[Any, Array], PyTree], num_shards: int, axes: PyTree
+) -> Callable[..., PyTree]:
+    """A function of `(agent, key)`. A shard's own parts get a leading axis and their own key."""
 
-def sharded_initial_state(agent: "Agent", key: Array) -> Any:
-    """The state in which each shard's own parts have a leading axis, and a key of their own."""
-    local = agent.one_shard()
-    axes = agent.shard_axes(jax.eval_shape(local.initial_state, key))
-
-    def initial_state(local: "Agent", key: Array) -> Any:
+    def one_shard(agent: PyTree, key: Array) -> PyTree:
         return jax.tree.map(
             lambda axis, shared, own: shared if axis is None else own,
             axes,
-            local.initial_state(key),
-            local.initial_state(_own_key(key)),
+            initial_state(agent, key),
+            initial_state(agent, _own_key(key)),
             is_leaf=lambda axis: axis is None,
         )
 
-    return shard(initial_state, agent.num_shards, None, axes)(local, key)
+    return shard(one_shard, num_shards, None, axes)
 
 
-def sharded_update(agent: "Agent", state: Any, progress: Array) -> tuple[Any, "Metrics"]:
-    """Update every shard, and average their metrics."""
-    axes = agent.shard_axes(state)
+def in_shards(
+    function: Callable[..., tuple[PyTree, Metrics]], num_shards: int, axes: PyTree
+) -> Callable[..., tuple[PyTree, Metrics]]:
+    """A function of `(agent, state, rows, progress)` that averages the shards' metrics.
 
-    def update(local: "Agent", state: Any, progress: Array) -> tuple[Any, "Metrics"]:
-        key, update_key = fast_split(state.key)
-        state, metrics = local.update(_with_key(state, _own_key(update_key)), progress)
-        return _with_key(state, key), jax.tree.map(_mean_where_known, metrics)
+    Each shard calls `function(agent, state, *rows, progress)`, on its columns of the `rows`.
+    """
 
-    sharded = shard(update, agent.num_shards, (None, axes, None), (axes, None))
-    return sharded(agent.one_shard(), state, progress)
+    def one_shard(agent: PyTree, state: PyTree, rows: PyTree, progress: Array) -> PyTree:
+        key, own = fast_split(state.key)
+        state, metrics = function(agent, with_fields(state, key=_own_key(own)), *rows, progress)
+        return with_fields(state, key=key), jax.tree.map(_mean_where_known, metrics)
+
+    def deal(x: Array) -> Array:
+        return x.reshape(len(x), num_shards, -1, *x.shape[2:]).swapaxes(0, 1)
+
+    sharded = shard(one_shard, num_shards, (None, axes, 0, None), (axes, None))
+    return lambda agent, state, rows, progress: sharded(
+        agent, state, jax.tree.map(deal, rows), progress
+    )
+
+
+def with_fields(state: PyTree, **fields: PyTree) -> PyTree:
+    """Replace those of these fields that a state has, be it a dataclass or a named tuple."""
+    children, structure = jax.tree.flatten_with_path(state, is_leaf=lambda x: x is not state)
+    return jax.tree.unflatten(
+        structure, [fields.get(getattr(key, "name", ""), x) for (key,), x in children]
+    )
 
 
 def _mean_where_known(metric: Array) -> Array:
@@ -54,9 +70,3 @@ def _mean_where_known(metric: Array) -> Array:
 
 def _own_key(key: Array) -> Array:
     return fast_split(key, shard_count())[shard_index()]
-
-
-def _with_key(state: Any, key: Array) -> Any:
-    """`state.replace(key=key)`, for named tuples too."""
-    place = (jax.tree_util.GetAttrKey("key"),)
-    return jax.tree.map_with_path(lambda path, leaf: key if path == place else leaf, state)

@@ -12,15 +12,23 @@ from jax import Array
 
 import pulsatrix_jax as pj
 from pulsatrix_jax import checks
-from pulsatrix_jax.agents.acting import sample_rollout
-from pulsatrix_jax.agents.actor_critic import ActorCritic
-from pulsatrix_jax.agents.base import Agent, Metrics
-from pulsatrix_jax.agents.optimizer import adam_state, adam_step
+from pulsatrix_jax.agents.kit import (
+    ActorCritic,
+    Agent,
+    Behavior,
+    Metrics,
+    Optimizer,
+    compiled_learn,
+    flat_adam,
+    init_optimizer,
+    optimizer_step,
+    sampling,
+)
 
 
 class Batch(NamedTuple):
-    observations: Array
-    actions: Array
+    observations: pj.PyTree
+    actions: pj.PyTree
     old_log_probs: Array
     advantages: Array
     returns: Array
@@ -31,28 +39,28 @@ class PPOState(struct.PyTreeNode):
     params: optax.Params
     optimizer_state: optax.OptState
     normalizer: pj.Normalizer
-    env_state: pj.VectorState
+    env_state: pj.VectorState | None
 
 
 class PPO(Agent):
-    """PPO for discrete, masked and continuous actions."""
+    """PPO for any spaces, and masked actions."""
 
     learning_rate: float = 3e-4
-    """Adam's step size."""
+    """The optimizer's step size."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     gae_lambda: float = 0.95
-    """GAE's trade of bias against variance."""
+    """GAE's lambda, which trades bias for variance."""
     clip: float = 0.2
-    """How far the probability ratio may move from 1."""
+    """The clip range: how far the probability ratio may move from 1."""
     value_weight: float = 1.0
-    """The weight of half the squared value error."""
+    """The coefficient of the value loss, which is half the squared error."""
     entropy_weight: float = 0.0
-    """The weight of the entropy bonus."""
+    """The coefficient of the entropy bonus."""
     max_grad_norm: float = 0.5
-    """Gradients are scaled down to this global norm."""
+    """Gradients are clipped to this global norm."""
     anneal: float = 0.0
-    """The share of the learning rate and clip that is gone, linearly, by the end of the run."""
+    """A linear schedule: the learning rate and clip end at `1 - anneal` times their start."""
     num_envs: int = struct.field(pytree_node=False, default=8, kw_only=True)
     """Environments that are stepped together."""
     num_steps: int = struct.field(pytree_node=False, default=128)
@@ -67,10 +75,14 @@ class PPO(Agent):
     """Feed the networks observations of running mean 0 and variance 1."""
     normalize_rewards: bool = struct.field(pytree_node=False, default=False)
     """Divide rewards by the running spread of the return."""
+    optimizer: Optimizer = struct.field(pytree_node=False, default=flat_adam, kw_only=True)
+    """A function from the learning rate to an optax transformation, such as `optax.adamw`."""
+    encode_observations: bool = struct.field(pytree_node=False, default=True, kw_only=True)
+    """Read categories one-hot and images by a ConvNet. If false, all are plain numbers."""
     compute_dtype: str = struct.field(pytree_node=False, default="float32", kw_only=True)
     """What the networks compute in: float32 or bfloat16. Parameters are always float32."""
     actor: nn.Module | None = struct.field(pytree_node=False, default=None)
-    """Maps `[n, ...]` observations to `[n, action_dim]` logits, or Gaussian means."""
+    """Maps `[n, ...]` observations to `[n, action_dim]`: logits, or Gaussian means."""
     critic: nn.Module | None = struct.field(pytree_node=False, default=None)
     """Maps `[n, ...]` observations to `[n]` or `[n, 1]` values."""
 
@@ -79,9 +91,22 @@ class PPO(Agent):
         return self.num_envs * self.num_steps
 
     def network(self, normalizer: pj.Normalizer) -> ActorCritic:
-        """The actor and critic, which see observations through `normalizer`."""
+        """Make the actor and critic.
+
+        Args:
+            normalizer: What they see observations through.
+
+        Returns:
+            The pair.
+        """
         return ActorCritic.build(
-            self.env, self.hidden_sizes, self.actor, self.critic, normalizer, self.compute_dtype
+            self.env,
+            self.hidden_sizes,
+            self.actor,
+            self.critic,
+            normalizer,
+            self.compute_dtype,
+            self.encode_observations,
         )
 
     def check(self) -> None:
@@ -104,21 +129,37 @@ class PPO(Agent):
 
     def initial_state(self, key: Array) -> PPOState:
         key, params_key, reset_key = pj.fast_split(key, 3)
-        env_state, observations = self.envs.reset(reset_key)
         normalizer = pj.Normalizer.create(
-            self.envs, self.normalize_observations, self.normalize_rewards
+            self.envs,
+            self.normalize_observations,
+            self.normalize_rewards,
+            actions=True,
+            categories=not self.encode_observations,
         )
-        params = self.network(normalizer).init(params_key, observations)
-        return PPOState(key, params, adam_state(params), normalizer, env_state)
+        params = self.network(normalizer).init(params_key)
+        optimizer_state = init_optimizer(self.optimizer, params, self.learning_rate)
+        env_state = self.initial_env_state(reset_key)
+        return PPOState(key, params, optimizer_state, normalizer, env_state)
 
-    def act(self, key: Array, state: PPOState, observations: Array, greedy: bool = True) -> Array:
-        policy = self.network(state.normalizer).policy(state.params, observations)
-        return policy.mode() if greedy else policy.sample(key)
+    def act(
+        self, key: Array, state: PPOState, observations: pj.PyTree, greedy: bool = True
+    ) -> pj.PyTree:
+        return self.network(state.normalizer).act(key, state.params, observations, greedy)
 
     def loss(
-        self, params: optax.Params, network: ActorCritic, batch: Batch, clip: Any
+        self, params: optax.Params, network: ActorCritic, batch: Batch, clip: pj.Scalar
     ) -> tuple[Array, Metrics]:
-        """The clipped surrogate, value and entropy terms on one minibatch, and their metrics."""
+        """Compute the clipped surrogate, value and entropy terms.
+
+        Args:
+            params: What is differentiated.
+            network: The actor and critic, in training mode.
+            batch: One minibatch, with leaves `[n, ...]`.
+            clip: The annealed clip range.
+
+        Returns:
+            `(loss, metrics)`, all scalars.
+        """
         policy = network.policy(params, batch.observations)
         policy_loss = pj.clipped_surrogate_loss(
             log_probs=policy.log_prob(batch.actions),
@@ -132,15 +173,18 @@ class PPO(Agent):
         loss = policy_loss + self.value_weight * value_loss - self.entropy_weight * entropy
         return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
-    def update(self, state: PPOState, progress: Array) -> tuple[PPOState, Metrics]:
-        key, rollout_key, shuffle_key = pj.fast_split(state.key, 3)
+    def explore(self, key: Array, state: PPOState) -> Behavior:
+        network = self.network(state.normalizer).using(key)
+        return sampling(self.envs, functools.partial(network.policy, state.params), log_probs=True)
+
+    @compiled_learn
+    def learn(
+        self, state: PPOState, steps: pj.Transition, progress: pj.Scalar = 0.0
+    ) -> tuple[PPOState, Metrics]:
+        key, steps_key, shuffle_key, network_key = pj.fast_split(state.key, 4)
         # The loss sees observations as the actor did, or the ratio would not start at 1.
         params, network = state.params, self.network(state.normalizer)
-        policy = functools.partial(network.policy, params)
-        env_state, steps = sample_rollout(
-            rollout_key, self.envs, state.env_state, policy, self.num_steps, log_probs=True
-        )
-
+        steps = network.with_log_probs(steps_key, params, steps)
         normalizer = state.normalizer.update(steps, self.gamma)
         # Values need no sequential loop: one wide call gives them all.
         values = network.value(params, steps.observation)
@@ -158,14 +202,21 @@ class PPO(Agent):
         scale = 1 - self.anneal * progress
         clip, rate = scale * self.clip, scale * self.learning_rate
 
-        def learn(carry: Any, batch: Batch) -> tuple[Any, Metrics]:
-            params, optimizer_state = carry
-            grads, metrics = jax.grad(self.loss, has_aux=True)(params, network, batch, clip)
-            return adam_step(params, optimizer_state, grads, rate, self.max_grad_norm), metrics
+        def descend(carry: Any, inputs: tuple[Batch, Array]) -> tuple[Any, Metrics]:
+            (params, optimizer_state), (batch, key) = carry, inputs
+            training = network.using(key, train=True)
+            grads, metrics = jax.grad(self.loss, has_aux=True)(params, training, batch, clip)
+            carry = optimizer_step(
+                self.optimizer, params, optimizer_state, grads, rate, self.max_grad_norm
+            )
+            return carry, metrics
 
         minibatches = pj.minibatches(shuffle_key, batch, self.num_minibatches, self.num_epochs)
+        keys = pj.fast_split(network_key, self.num_minibatches * self.num_epochs)
         (params, optimizer_state), metrics = pj.scan(
-            learn, (params, state.optimizer_state), minibatches
+            descend, (params, state.optimizer_state), (minibatches, keys)
         )
-        metrics = {"episode_return": env_state.mean_return, **jax.tree.map(jnp.mean, metrics)}
-        return PPOState(key, params, optimizer_state, normalizer, env_state), metrics
+        state = state.replace(
+            key=key, params=params, optimizer_state=optimizer_state, normalizer=normalizer
+        )
+        return state, jax.tree.map(jnp.mean, metrics)

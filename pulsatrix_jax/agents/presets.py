@@ -178,7 +178,15 @@ def pair_names(agent: str, env: str) -> tuple[str, str]:
 
 
 def preset(agent: str, env: str) -> Preset:
-    """Return the tuned `(agent, total_steps)` for a pair of names, such as "ppo" and "cartpole"."""
+    """Give the tuned settings of a pair.
+
+    Args:
+        agent: A name such as "ppo".
+        env: A name such as "cartpole".
+
+    Returns:
+        `(agent, total_steps)`.
+    """
     agent, env = pair_names(agent, env)
     total_steps, settings = SETTINGS[agent][env]
     return Preset(AGENTS[agent](make(env), **settings), total_steps)

@@ -1,5 +1,6 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -8,22 +9,36 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 import pulsatrix_jax as pj
 from pulsatrix_jax import checks
-from pulsatrix_jax.agents.base import Metrics
-from pulsatrix_jax.agents.networks import MLP, apply_network, computing_in, init_network
-from pulsatrix_jax.agents.off_policy import OffPolicyAgent, OffPolicyState
-from pulsatrix_jax.agents.optimizer import adam_state, adam_step
+from pulsatrix_jax.agents.kit import (
+    MLP,
+    Behavior,
+    Metrics,
+    OffPolicyAgent,
+    OffPolicyState,
+    apply_network,
+    compiled_learn,
+    computing_in,
+    default_network,
+    flatten_actions,
+    init_network,
+    init_optimizer,
+    optimizer_step,
+    sampling,
+    unflatten_actions,
+)
 
 
 class SAC(OffPolicyAgent):
-    """SAC with two critics, for bounded continuous actions, which it rescales to [-1, 1]."""
+    """SAC with two critics, for bounded continuous actions. Its networks see them in [-1, 1]."""
 
     target_rate: float = 0.005
-    """The share of the way that the target critics move after each gradient step."""
+    """Tau of the target critics' Polyak average, after each gradient step."""
     initial_temperature: float = 1.0
-    """The weight of entropy at first."""
+    """Alpha, the coefficient of the entropy, at first."""
     target_entropy: float = -1.0
     """The entropy, per number in an action, that the temperature steers towards."""
     compute_dtype: str = struct.field(pytree_node=False, default="float32", kw_only=True)
@@ -31,33 +46,27 @@ class SAC(OffPolicyAgent):
     actor: nn.Module | None = struct.field(pytree_node=False, default=None)
     """Maps `[n, ...]` observations to `[n, 2 * action_dim]`: the means, then the log stds."""
     critic: nn.Module | None = struct.field(pytree_node=False, default=None)
-    """Maps `[n, ...]` observations and `[n, action_dim]` actions to `[n]` or `[n, 1]` values."""
-
-    @property
-    def envs(self) -> pj.VectorEnv:
-        return pj.VectorEnv(pj.RescaleAction(self.env), self.num_envs)
-
-    @property
-    def view(self) -> pj.NStep:
-        return pj.NStepPath(self.n_step, self.gamma) if self.n_step > 1 else super().view
+    """Maps `[n, ...]` observations and `[n, action_dim]` actions in [-1, 1] to `[n]` values."""
 
     @property
     def actor_network(self) -> nn.Module:
         """The given `actor`, or the default."""
-        default = MLP(2 * self.env.action_dim, self.hidden_sizes, nn.relu, 0.01)
+        mlp = MLP(2 * self.env.action_dim, self.hidden_sizes, nn.relu, 0.01)
+        default = default_network(self.env.observation_space, mlp, self.encode_observations)
         return computing_in(self.compute_dtype, self.actor or default)
 
     @property
     def critic_network(self) -> nn.Module:
         """The given `critic`, or the default."""
-        default = MLP(1, self.hidden_sizes, nn.relu, layer_norm=self.layer_norm)
+        mlp = MLP(1, self.hidden_sizes, nn.relu, layer_norm=self.layer_norm)
+        default = default_network(self.env.observation_space, mlp, self.encode_observations)
         return computing_in(self.compute_dtype, self.critic or default)
 
     def check(self) -> None:
         super().check()
-        if len(self.env.action_space.shape) != 1:
-            raise ValueError("env: SAC needs a flat vector of continuous actions; use PPO or DQN")
-        self.envs.env.check_parameters()
+        for part in self.env.action_space.parts:
+            if part.choices or (checks.is_concrete(part) and not part.is_bounded):
+                raise ValueError("env: SAC needs bounded continuous actions; use PPO or IMPALA")
         checks.check_fraction(target_rate=self.target_rate)
         checks.check_positive(initial_temperature=self.initial_temperature)
         checks.check_finite(target_entropy=self.target_entropy)
@@ -66,77 +75,125 @@ class SAC(OffPolicyAgent):
         super().check_run(total_steps)
         checks.check_positive(target_rate=self.target_rate)
 
+    def make_buffer(self, seed: ArrayLike) -> pj.Buffer:
+        view = pj.NStepPath if self.n_step > 1 else pj.NStep
+        return self.trajectories(view(self.n_step, self.gamma), seed)
+
     def initial_state(self, key: Array) -> OffPolicyState:
         key, actor_key, start_key, *critic_keys = pj.fast_split(key, 5)
         env_state, buffer, normalizer = self.start(start_key)
-        inputs = normalizer.observation(env_state.observation)
-        actions = jnp.zeros((self.num_envs, self.env.action_dim), jnp.float32)
+        inputs = normalizer.observation(self.env.observation_space.zeros((1,)))
+        actions = jnp.zeros((1, self.env.action_dim), jnp.float32)
         critics = [init_network(self.critic_network, k, inputs, actions) for k in critic_keys]
         params = {
             "actor": init_network(self.actor_network, actor_key, inputs),
             "critics": critics,
             "log_temperature": jnp.log(jnp.float32(self.initial_temperature)),
         }
-        optimizer_state = {name: adam_state(part) for name, part in params.items()}
+        optimizer_state = {
+            name: init_optimizer(self.optimizer, part, self.learning_rate)
+            for name, part in params.items()
+        }
         return OffPolicyState(
             key, params, critics, optimizer_state, buffer, normalizer, env_state, jnp.int32(0)
         )
 
-    def policy(self, actor: optax.Params, inputs: Array) -> pj.TanhGaussian:
-        """The distribution over actions in [-1, 1], at normalised observations."""
-        outputs = apply_network(self.actor_network, actor, 2 * self.env.action_dim, inputs)
+    def policy(self, actor: optax.Params, inputs: pj.PyTree, **mode: Any) -> pj.TanhGaussian:
+        """Give the distribution over flat actions in [-1, 1].
+
+        Args:
+            actor: The actor's parameters.
+            inputs: Normalised observations, with leaves `[n, ...]`.
+            **mode: The `key` and `train` of `apply_network`.
+
+        Returns:
+            A distribution over `[n, action_dim]`.
+        """
+        outputs = apply_network(self.actor_network, actor, 2 * self.env.action_dim, inputs, **mode)
         mean, log_std = jnp.split(outputs, 2, -1)
         # Outside this range the log std grows only slowly. A clip would leave it no gradient.
         inside = log_std.clip(-10, 2)
         return pj.TanhGaussian(mean, inside + jnp.arcsinh(log_std - inside))
 
-    def q_values(self, critics: optax.Params, inputs: Array, actions: Array) -> Array:
-        """Both critics' values, as `[2, rows]`."""
+    def q_values(
+        self,
+        critics: optax.Params,
+        inputs: pj.PyTree,
+        actions: Array,
+        key: Array | None = None,
+        train: bool = False,
+    ) -> Array:
+        """Give both critics' values.
+
+        Args:
+            critics: The online or the target critics' parameters.
+            inputs: Normalised observations, with leaves `[n, ...]`.
+            actions: In [-1, 1], `[n, action_dim]`.
+            key: As for `apply_network`.
+            train: As for `apply_network`.
+
+        Returns:
+            `[2, n]`.
+        """
+        keys = [None] * len(critics) if key is None else pj.fast_split(key, len(critics))
+        apply = functools.partial(apply_network, self.critic_network, train=train)
         return jnp.stack(
-            [apply_network(self.critic_network, c, 1, inputs, actions)[:, 0] for c in critics]
+            [apply(c, 1, inputs, actions, key=k)[:, 0] for c, k in zip(critics, keys, strict=True)]
         )
 
     def act(
-        self, key: Array, state: OffPolicyState, observations: Array, greedy: bool = True
-    ) -> Array:
-        observations = self.check_observations(observations)
-        policy = self.policy(state.params["actor"], state.normalizer.observation(observations))
-        return pj.RescaleAction(self.env).rescale(policy.mode() if greedy else policy.sample(key))
+        self, key: Array, state: OffPolicyState, observations: pj.PyTree, greedy: bool = True
+    ) -> pj.PyTree:
+        inputs = state.normalizer.observation(self.check_observations(observations))
+        policy = self.policy(state.params["actor"], inputs, key=None if greedy else key)
+        return self._to_env(policy.mode() if greedy else policy.sample(key))
 
-    def path_entropy(self, state: OffPolicyState, batch: pj.NStepBatch, key: Array) -> Any:
-        """The discounted entropy of the policy at the steps that an n-step target passes over."""
-        if not isinstance(batch, pj.NStepPathBatch):
-            return 0.0
-        rows = batch.path_observations.reshape(-1, *self.env.observation_space.shape)
-        policy = self.policy(state.params["actor"], state.normalizer.observation(rows))
-        log_probs = policy.sample_with_log_prob(key)[1].reshape(batch.path_discounts.shape)
-        return -(batch.path_discounts.astype(jnp.float32) * log_probs).sum(1)
+    def explore(self, key: Array, state: OffPolicyState) -> Behavior:
+        def policy(observations: pj.PyTree) -> pj.TanhGaussian:
+            return self.policy(
+                state.params["actor"], state.normalizer.observation(observations), key=key
+            )
+
+        held_key = key if self.hold_noise else None
+        return sampling(self.envs, policy, held_key=held_key, convert=self._to_env)
 
     def loss(
         self, params: optax.Params, state: OffPolicyState, batch: pj.NStepBatch, key: Array
     ) -> tuple[Array, Metrics]:
-        """All three losses. Each reads the others' parameters from `state`, with no gradient."""
-        key, next_key, path_key = pj.fast_split(key, 3)
-        inputs, next_inputs = map(
-            state.normalizer.observation, (batch.observation, batch.next_observation)
-        )
-        temperature = jnp.exp(state.params["log_temperature"])
+        """Compute the sum of the critics', the actor's and the temperature's losses.
 
-        next_policy = self.policy(state.params["actor"], next_inputs)
-        next_actions, next_log_probs = next_policy.sample_with_log_prob(next_key)
-        bonus = temperature * self.path_entropy(state, batch, path_key)
+        Args:
+            params: What is differentiated.
+            state: Each loss reads the others' parameters from it, with no gradient.
+            batch: With leaves `[n, ...]`.
+            key: A random key.
+
+        Returns:
+            `(loss, metrics)`, all scalars.
+        """
+        keys, normalizer, now = iter(pj.fast_split(key, 8)), state.normalizer, state.params
+        inputs, next_inputs = map(
+            normalizer.observation, (batch.observation, batch.next_observation)
+        )
+        taken = flatten_actions(self.env.action_space, normalizer.unit_actions(batch.action))
+        temperature = jnp.exp(now["log_temperature"])
+
+        next_policy = self.policy(now["actor"], next_inputs, key=next(keys))
+        next_actions, next_log_probs = next_policy.sample_with_log_prob(next(keys))
+        bonus = temperature * self._path_entropy(state, batch, next(keys))
         q_loss = pj.soft_q_loss(
-            q_values=self.q_values(params["critics"], inputs, batch.action),
-            rewards=state.normalizer.reward(batch.reward) + bonus,
+            q_values=self.q_values(params["critics"], inputs, taken, next(keys), train=True),
+            rewards=normalizer.reward(batch.reward) + bonus,
             discounts=batch.discount,
-            next_q_values=self.q_values(state.target_params, next_inputs, next_actions),
+            next_q_values=self.q_values(state.target_params, next_inputs, next_actions, next(keys)),
             next_log_probs=next_log_probs,
             temperature=temperature,
         ).mean()
 
-        actions, log_probs = self.policy(params["actor"], inputs).sample_with_log_prob(key)
+        policy = self.policy(params["actor"], inputs, key=next(keys), train=True)
+        actions, log_probs = policy.sample_with_log_prob(next(keys))
         policy_loss = pj.soft_policy_loss(
-            q_values=self.q_values(state.params["critics"], inputs, actions),
+            q_values=self.q_values(now["critics"], inputs, actions, next(keys)),
             log_probs=log_probs,
             temperature=temperature,
         ).mean()
@@ -148,19 +205,26 @@ class SAC(OffPolicyAgent):
         metrics = {"q_loss": q_loss, "policy_loss": policy_loss, "entropy": -log_probs.mean()}
         return q_loss + policy_loss + temperature_loss, {**metrics, "temperature": temperature}
 
-    def update(self, state: OffPolicyState, progress: Array) -> tuple[OffPolicyState, Metrics]:
-        actor, normalizer = state.params["actor"], state.normalizer
-        state = self.collect(state, lambda x: self.policy(actor, normalizer.observation(x)))
+    @compiled_learn
+    def learn(
+        self, state: OffPolicyState, steps: pj.Transition, progress: pj.Scalar = 0.0
+    ) -> tuple[OffPolicyState, Metrics]:
+        state = self.store(state, steps, state.normalizer.actions)
         rate = self.current_rate(state, progress)
 
-        def learn(state: OffPolicyState, key: Array) -> tuple[OffPolicyState, Metrics]:
+        def descend(state: OffPolicyState, key: Array) -> tuple[OffPolicyState, Metrics]:
             buffer, batch = state.buffer.sample(self.batch_size)
             grads, metrics = jax.grad(self.loss, has_aux=True)(state.params, state, batch, key)
             # Each part is clipped alone, so that the critics' large gradients do not slow the rest.
             params, optimizer_state = {}, {}
             for name, part in state.params.items():
-                params[name], optimizer_state[name] = adam_step(
-                    part, state.optimizer_state[name], grads[name], rate, self.max_grad_norm
+                params[name], optimizer_state[name] = optimizer_step(
+                    self.optimizer,
+                    part,
+                    state.optimizer_state[name],
+                    grads[name],
+                    rate,
+                    self.max_grad_norm,
                 )
             target = optax.incremental_update(
                 params["critics"], state.target_params, self.target_rate
@@ -170,8 +234,20 @@ class SAC(OffPolicyAgent):
             ), metrics
 
         keys = pj.fast_split(state.key, self.num_gradient_steps + 1)
-        state, metrics = pj.scan(learn, state.replace(key=keys[0]), keys[1:])
-        return state, {
-            "episode_return": state.env_state.mean_return,
-            **jax.tree.map(jnp.mean, metrics),
-        }
+        state, metrics = pj.scan(descend, state.replace(key=keys[0]), keys[1:])
+        return state, jax.tree.map(jnp.mean, metrics)
+
+    def _to_env(self, unit_actions: Array) -> pj.PyTree:
+        space = self.env.action_space
+        return space.project(
+            pj.ActionScale.of(space).from_unit(unflatten_actions(space, unit_actions))
+        )
+
+    def _path_entropy(self, state: OffPolicyState, batch: pj.NStepBatch, key: Array) -> pj.Scalar:
+        """The discounted entropy of the policy at the steps that an n-step target passes over."""
+        if not isinstance(batch, pj.NStepPathBatch):
+            return 0.0
+        rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch.path_observations)
+        policy = self.policy(state.params["actor"], state.normalizer.observation(rows), key=key)
+        log_probs = policy.sample_with_log_prob(key)[1].reshape(batch.path_discounts.shape)
+        return -(batch.path_discounts.astype(jnp.float32) * log_probs).sum(1)

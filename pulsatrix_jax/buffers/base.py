@@ -14,8 +14,10 @@ from pulsatrix_jax.buffers.display import replay_html, replay_repr, tree_nbytes
 from pulsatrix_jax.buffers.fields import Fields
 from pulsatrix_jax.buffers.ring import Ring, blank
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.keys import fast_split, random_indices
 from pulsatrix_jax.core.nodes import Polymorphic
+from pulsatrix_jax.core.stored import static_fields
+from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.tuning.random import fast_split, random_indices
 from pulsatrix_jax.core.types import PyTree, Shape
 
 
@@ -43,31 +45,31 @@ class Buffer(Polymorphic, abc.ABC):
         """The names, shapes and dtypes of one item."""
 
     @abc.abstractmethod
-    def _write(self, values: list[Array], mask: Array | None) -> Self:
+    def write(self, values: list[Array], mask: Array | None) -> Self:
         """Store checked leaves of shape `[n, ...]`."""
 
     @abc.abstractmethod
-    def _items(self, ages: Array) -> PyTree:
+    def read(self, ages: Array) -> PyTree:
         """Return items as they were added. Age 0 is the newest."""
 
     @abc.abstractmethod
-    def _storage(self) -> PyTree:
+    def storage(self) -> PyTree:
         """The arrays that grow with capacity."""
 
-    def _settings(self) -> list[str]:
+    def details(self) -> list[str]:
         """What `repr` shows between the fill and the fields."""
         return []
 
-    def _batch(self, ages: Array) -> PyTree:
+    def batch_at(self, ages: Array) -> PyTree:
         """Return what sampling gives for the items of these ages."""
-        return self._items(ages)
+        return self.read(ages)
 
-    def _mask_shape(self, leading: Shape) -> Shape:
+    def mask_shape(self, leading: Shape) -> Shape:
         """Check the leading axes of added items, and return those that a mask spans."""
         return leading
 
     def _draw(self, key: Array, batch_size: int) -> PyTree:
-        return self._batch(random_indices(key, batch_size, self.size))
+        return self.batch_at(random_indices(key, batch_size, self.size))
 
     def add(self, items: PyTree, mask: Any = None) -> Self:
         """Store one item, or items with leading axes in C order, where `mask` is true.
@@ -78,6 +80,31 @@ class Buffer(Polymorphic, abc.ABC):
         if mask is not None:
             mask = checks.check_flags("mask", mask, checks.view_array("mask", mask).shape)
         return _add(self, self.fields.flatten(items), mask)
+
+    def extend(self, steps: Transition) -> Self:
+        """Store a rollout as an agent saw it, whether or not it goes on from the last one.
+
+        A buffer that stacks frames keeps the newest of each stack. One that knows which step
+        follows which takes a rollout that starts elsewhere than the last one ended as a new stream.
+
+        Args:
+            steps: With leaves `[num_steps, num_envs, ...]`.
+
+        Returns:
+            The buffer with those steps.
+        """
+        return self.add(steps)
+
+    def with_settings_of(self, other: Self) -> Self:
+        """Take over the hyperparameters of a like buffer, such as a view's gamma, but no items.
+
+        Args:
+            other: A buffer of the same structure.
+
+        Returns:
+            This buffer with those hyperparameters.
+        """
+        return self
 
     def sample(self, batch_size: int) -> tuple[Self, PyTree]:
         """`draw` with the buffer's own key. Gives `(buffer, batch)`."""
@@ -96,7 +123,7 @@ class Buffer(Polymorphic, abc.ABC):
         if not checks.is_concrete(self):
             raise ValueError("contents: expected a concrete buffer; call it outside jit and vmap")
         self._check_single()
-        return self._items(jnp.arange(int(np.asarray(self.size)) - 1, -1, -1, dtype=jnp.int32))
+        return self.read(jnp.arange(int(np.asarray(self.size)) - 1, -1, -1, dtype=jnp.int32))
 
     @property
     def observation_dim(self) -> int:
@@ -111,7 +138,15 @@ class Buffer(Polymorphic, abc.ABC):
     @property
     def nbytes(self) -> int:
         """The bytes that the stored items take."""
-        return tree_nbytes(self._storage())
+        return tree_nbytes(self.storage())
+
+    def shard_axes(self) -> int:
+        """Each shard has a buffer of its own."""
+        return 0
+
+    def stored_settings(self) -> dict[str, Any]:
+        """The static values in which a checkpoint must agree with this buffer."""
+        return {"capacity": self.capacity} | static_fields(self)
 
     def __repr__(self) -> str:
         return replay_repr(self)
@@ -169,13 +204,13 @@ class RingBuffer(Buffer):
     def fields(self) -> Fields:
         return self.ring.fields
 
-    def _write(self, values: list[Array], mask: Array | None) -> Self:
+    def write(self, values: list[Array], mask: Array | None) -> Self:
         return self.replace(ring=self.ring.write(values, mask))
 
-    def _items(self, ages: Array) -> PyTree:
+    def read(self, ages: Array) -> PyTree:
         return self.ring.read(ages)
 
-    def _storage(self) -> PyTree:
+    def storage(self) -> PyTree:
         return self.ring.arrays
 
 
@@ -189,14 +224,14 @@ def blank_unless(has_items: Array, batch: PyTree) -> PyTree:
 def _add(buffer: Buffer, values: list[Array], mask: Array | None) -> Any:
     leading = buffer.fields.leading_shape(values)
     values = buffer.fields.conform(values, leading)
-    mask_shape, count = buffer._mask_shape(leading), math.prod(leading)
+    mask_shape, count = buffer.mask_shape(leading), math.prod(leading)
     if mask is not None:
         mask = checks.check_shape("mask", mask, mask_shape, ())
         mask = jnp.expand_dims(mask, range(mask.ndim, len(leading)))
         mask = jnp.broadcast_to(mask, leading).reshape(count)
     if not count:
         return buffer
-    return buffer._write([x.reshape(count, *x.shape[len(leading) :]) for x in values], mask)
+    return buffer.write([x.reshape(count, *x.shape[len(leading) :]) for x in values], mask)
 
 
 @functools.partial(jax.jit, static_argnums=2)

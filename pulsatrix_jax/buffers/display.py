@@ -19,12 +19,12 @@ def tree_nbytes(tree: PyTree) -> int:
 
 def replay_repr(buffer: Any) -> str:
     """Show fill, settings, fields and memory."""
-    return _describe(buffer, buffer.capacity, *buffer._settings(), str(buffer.fields))
+    return _describe(buffer, buffer.capacity, *buffer.details(), str(buffer.fields))
 
 
 def replay_html(buffer: Any) -> str:
     """Show the newest items. A batch of buffers, or a traced one, shows its fields alone."""
-    caption = _describe(buffer, buffer.capacity, *buffer._settings())
+    caption = _describe(buffer, buffer.capacity, *buffer.details())
     size = _size(buffer)
     if size is None or size.shape or not size:
         return items_table(caption, buffer.fields.example(), (), total=0)
@@ -58,7 +58,7 @@ def rollout_html(buffer: Any) -> str:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _newest(buffer: Any, count: int) -> PyTree:
-    return buffer._items(jnp.arange(count, dtype=jnp.int32))
+    return buffer.read(jnp.arange(count, dtype=jnp.int32))
 
 
 def _size(buffer: Any) -> np.ndarray | None:

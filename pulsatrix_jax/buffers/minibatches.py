@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.keys import random_permutations
+from pulsatrix_jax.core.tuning.random import random_permutations
 from pulsatrix_jax.core.types import PyTree
 
 

@@ -15,8 +15,9 @@ from pulsatrix_jax.buffers.ring import Cursor
 from pulsatrix_jax.buffers.sum_tree import SumTree
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.counters import saturating_add
-from pulsatrix_jax.core.keys import fast_split
 from pulsatrix_jax.core.shards import shard_count, shard_max
+from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.tuning.random import fast_split
 from pulsatrix_jax.core.types import PyTree, Shape
 
 _FLOAT32 = np.finfo(np.float32)
@@ -119,12 +120,21 @@ class Prioritized(Buffer):
             **_update(self, checks.as_arrays("handles", handles), priorities, valid)
         )
 
-    def _write(self, values: list[Array], mask: Array | None) -> Self:
-        count = len(values[0])
+    def extend(self, steps: Transition) -> Self:
+        return self._track(self.buffer.extend(steps), np.size(steps.reward), None)
+
+    def with_settings_of(self, other: Self) -> Self:
+        return self.replace(buffer=self.buffer.with_settings_of(other.buffer), alpha=other.alpha)
+
+    def write(self, values: list[Array], mask: Array | None) -> Self:
+        return self._track(self.buffer.write(values, mask), len(values[0]), mask)
+
+    def _track(self, buffer: Buffer, count: int, mask: Array | None) -> Self:
+        """Give the largest priority so far to the items that `buffer` has just taken in."""
         cursor, slots = self.cursor.claim(count, mask)
         added = np.uint32(count) if mask is None else mask.sum(dtype=jnp.uint32)
         return self.replace(
-            buffer=self.buffer._write(values, mask),
+            buffer=buffer,
             tree=self.tree.set(slots, self._weigh(self.max_priority), slots < self.capacity),
             cursor=cursor,
             lap=self.lap + (self.cursor.head + added) // self.capacity,
@@ -138,7 +148,7 @@ class Prioritized(Buffer):
         batch, importance, probabilities = blank_unless(
             total > 0,
             (
-                self.buffer._batch(self.cursor.slots(slots).astype(jnp.int32)),
+                self.buffer.batch_at(self.cursor.slots(slots).astype(jnp.int32)),
                 jnp.exp(log_weights - largest),
                 weights / total / shard_count(),
             ),
@@ -164,17 +174,17 @@ class Prioritized(Buffer):
             raise ValueError("buffer: expected an item with a priority above 0, and all are 0")
         return batch_size
 
-    def _mask_shape(self, leading: Shape) -> Shape:
-        return self.buffer._mask_shape(leading)
+    def mask_shape(self, leading: Shape) -> Shape:
+        return self.buffer.mask_shape(leading)
 
-    def _items(self, ages: Array) -> PyTree:
-        return self.buffer._items(ages)
+    def read(self, ages: Array) -> PyTree:
+        return self.buffer.read(ages)
 
-    def _storage(self) -> PyTree:
-        return self.buffer._storage(), self.tree
+    def storage(self) -> PyTree:
+        return self.buffer.storage(), self.tree
 
-    def _settings(self) -> list[str]:
-        return [f"over {type(self.buffer).__name__}", *self.buffer._settings()]
+    def details(self) -> list[str]:
+        return [f"over {type(self.buffer).__name__}", *self.buffer.details()]
 
 
 def _check_beta(beta: Any) -> Any:

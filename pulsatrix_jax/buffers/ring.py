@@ -4,7 +4,9 @@ Items are addressed by age: 0 is the newest. Capacity is below 2**31 and slots a
 sum of two of them overflows.
 """
 
+import dataclasses
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,8 +16,9 @@ from flax import struct
 from jax import Array
 
 from pulsatrix_jax.buffers import packing
-from pulsatrix_jax.buffers.fields import Fields
-from pulsatrix_jax.core.fusion import materialize, prefetch
+from pulsatrix_jax.buffers.fields import Field, Fields
+from pulsatrix_jax.core.stored import Block, Codec
+from pulsatrix_jax.core.tuning.fusion import materialize, prefetch
 from pulsatrix_jax.core.types import PyTree, Shape
 
 
@@ -97,11 +100,30 @@ class Ring(struct.PyTreeNode):
         packed = [array.at[rows].get(mode="promise_in_bounds") for array in self.arrays]
         return self.fields.unflatten(packing.unpack(self.fields.leaves, packed))
 
+    def stored_blocks(self, name: str) -> Iterator[Block]:
+        """On disk, a ring is its cursor and the fields of its items, unpacked."""
+        name, cursor = name.removesuffix(".ring"), self.cursor
+        for part, leaf in (("head", cursor.head), ("size", cursor.size)):
+            yield Block([f"{name}.{part}"], [leaf], num_shared_axes=leaf.ndim)
+        names = [f"{name}.items.{field.name}" for field in self.fields.leaves]
+        yield Block(names, self.arrays, _Packed(self.fields.leaves), cursor.size.ndim + 1)
+
     def _rows(self, slots: Array) -> Array:
         if self.streams == 1:
             return slots
         steps, streams = jnp.divmod(slots, np.uint32(self.streams))
         return streams * np.uint32(self.cursor.capacity // self.streams) + steps
+
+
+@dataclasses.dataclass(frozen=True)
+class _Packed(Codec):
+    fields: tuple[Field, ...]
+
+    def to_stored(self, leaves: Sequence[Array]) -> Sequence[Array]:
+        return packing.unpack(self.fields, leaves)
+
+    def to_leaves(self, stored: Sequence[Array]) -> Sequence[Array]:
+        return packing.pack(self.fields, stored)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

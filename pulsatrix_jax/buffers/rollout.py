@@ -1,6 +1,6 @@
 """A `[num_steps, num_envs]` table of on-policy steps, filled in any order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -12,11 +12,13 @@ from jax import Array, ShapeDtypeStruct
 from pulsatrix_jax.buffers import tables
 from pulsatrix_jax.buffers.display import rollout_html, rollout_repr, tree_nbytes
 from pulsatrix_jax.buffers.fields import Fields
+from pulsatrix_jax.buffers.tables import Viewed
 from pulsatrix_jax.core import checks, trees
+from pulsatrix_jax.core.stored import Block, Codec, path_name
 from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.trees import following
 from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.returns.advantages import gae, standardize, vtrace
-from pulsatrix_jax.returns.recurrence import following
 
 # The argument of `add` that fills each table.
 _TABLES = {
@@ -232,6 +234,20 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
             mask=self._usable,
         )
         return trees.merge_leading_axes(jax.tree.map(lambda x: x[:valid_steps], batch))
+
+    def shard_axes(self) -> int:
+        """Each shard has a buffer of its own."""
+        return 0
+
+    def stored_blocks(self, name: str) -> Iterator[Block]:
+        """On disk, each table has its public name and dtype."""
+        example = self.fields.example()
+        dtypes = iter(jax.tree.leaves([example["observation"], example["action"]]))
+        for path, leaf in jax.tree.leaves_with_path(self):
+            dtype = next(dtypes, leaf).dtype
+            codec = Codec() if dtype == leaf.dtype else Viewed(dtype, leaf.dtype)
+            table = path_name(path).removeprefix("stored_")
+            yield Block([f"{name}.{table}"], [leaf], codec, leaf.ndim)
 
     @property
     def _usable(self) -> Array:

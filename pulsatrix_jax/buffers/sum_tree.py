@@ -1,5 +1,8 @@
 """A tree of sums over non-negative weights, to draw slots in proportion to them."""
 
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +10,10 @@ from flax import struct
 from jax import Array
 
 from pulsatrix_jax.core import trees
-from pulsatrix_jax.core.fusion import materialize
-from pulsatrix_jax.core.keys import fast_key
+from pulsatrix_jax.core.stored import Block, Codec
+from pulsatrix_jax.core.tuning.fusion import materialize
+from pulsatrix_jax.core.tuning.random import fast_key
+from pulsatrix_jax.core.tuning.switches import on_cpu
 
 CPU_FAN_OUT = 8
 ACCELERATOR_FAN_OUT = 32  # There, the number of levels decides the time, not the arithmetic.
@@ -27,7 +32,7 @@ class SumTree(struct.PyTreeNode):
     @classmethod
     def of(cls, weights: Array, fan_out: int | None = None) -> "SumTree":
         if fan_out is None:
-            fan_out = CPU_FAN_OUT if jax.default_backend() == "cpu" else ACCELERATOR_FAN_OUT
+            fan_out = CPU_FAN_OUT if on_cpu() else ACCELERATOR_FAN_OUT
         levels = [_as_rows(weights, fan_out)]
         while len(levels[-1]) > 1:
             levels.append(_as_rows(_sum_rows(levels[-1]), fan_out))
@@ -83,6 +88,29 @@ class SumTree(struct.PyTreeNode):
         # Slots that depend on the weights put this read before any later write of the tree, which
         # spares jax 0.10 a copy of it.
         return jnp.where(weights > 0, slots, 0), weights
+
+    def stored_blocks(self, name: str) -> Iterator[Block]:
+        """On disk, a tree is its weights, since its shape depends on the platform."""
+        codec = _Summed(self.length, self.fan_out)
+        yield Block([f"{name}.weights"], self.levels, codec, self.levels[0].ndim - 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Summed(Codec):
+    length: int
+    fan_out: int
+
+    def to_stored(self, leaves: Sequence[Array]) -> Sequence[Array]:
+        return [leaves[0].reshape(*leaves[0].shape[:-2], -1)[..., : self.length]]
+
+    def to_leaves(self, stored: Sequence[Array]) -> Sequence[Array]:
+        def build(weights: Array) -> Sequence[Array]:
+            return SumTree.of(weights, self.fan_out).levels
+
+        batched: Callable[[Array], Sequence[Array]] = build
+        for _ in stored[0].shape[:-1]:
+            batched = jax.vmap(batched)
+        return batched(stored[0])
 
 
 @jax.jit

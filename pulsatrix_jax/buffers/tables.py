@@ -1,5 +1,7 @@
 """Arrays with leading axes `[num_steps, num_envs]`, written a cell or a row at a time."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -7,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.stored import Codec
+from pulsatrix_jax.core.tuning.fusion import writable_dtype
 from pulsatrix_jax.core.types import PyTree, Shape
 
 Index = tuple[Any, Any]
@@ -16,12 +20,7 @@ Index = tuple[Any, Any]
 def empty(example: PyTree, shape: Shape) -> PyTree:
     """A table of zeros for each leaf of one cell."""
 
-    def zeros(leaf: Any) -> Array:
-        # On jax 0.10's CPU, a write to a bfloat16 table copies all of it.
-        dtype = jnp.uint16 if leaf.dtype == jnp.bfloat16 else leaf.dtype
-        return jnp.zeros(shape + leaf.shape, dtype)
-
-    return jax.tree.map(zeros, example)
+    return jax.tree.map(lambda x: jnp.zeros(shape + x.shape, writable_dtype(x.dtype)), example)
 
 
 def check_index(name: str, position: Any, count: int) -> Index:
@@ -44,3 +43,17 @@ def viewed_like(tree: PyTree, example: PyTree) -> PyTree:
     return jax.tree.map(
         lambda x, like: x if x.dtype == like.dtype else x.view(like.dtype), tree, example
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class Viewed(Codec):
+    """Stores a table in the dtype of its values, whatever it is written in."""
+
+    stored_dtype: Any
+    leaf_dtype: Any
+
+    def to_stored(self, leaves: Sequence[Array]) -> Sequence[Array]:
+        return [leaves[0].view(self.stored_dtype)]
+
+    def to_leaves(self, stored: Sequence[Array]) -> Sequence[Array]:
+        return [stored[0].view(self.leaf_dtype)]

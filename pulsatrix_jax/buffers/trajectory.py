@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -12,11 +13,11 @@ from pulsatrix_jax.buffers.fields import Fields
 from pulsatrix_jax.buffers.ring import Cursor, Ring
 from pulsatrix_jax.buffers.views import View
 from pulsatrix_jax.core import checks, trees
-from pulsatrix_jax.core.fusion import materialize
 from pulsatrix_jax.core.keys import key_from_seed
 from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.trees import following
+from pulsatrix_jax.core.tuning.fusion import materialize
 from pulsatrix_jax.core.types import PyTree, Shape
-from pulsatrix_jax.returns.recurrence import following
 
 
 class TrajectoryBuffer(RingBuffer):
@@ -58,7 +59,7 @@ class TrajectoryBuffer(RingBuffer):
                 f"capacity: expected a multiple of num_envs, {num_envs:,}, got {capacity:,}"
             )
         if not isinstance(view, View):
-            raise ValueError(f"view: expected NStep(n, gamma) or Window(length), got {view!r}")
+            raise ValueError(f"view: expected a View, such as NStep(n, gamma), got {view!r}")
         view.check()
         if view.span > capacity // num_envs:
             raise ValueError(
@@ -93,7 +94,32 @@ class TrajectoryBuffer(RingBuffer):
     def capacity(self) -> int:
         return self.ring.cursor.capacity - _history(self.frame_stack, self.num_envs)
 
-    def _mask_shape(self, leading: Shape) -> Shape:
+    def extend(self, steps: Transition) -> Self:
+        if self.frame_stack:
+            frames = jax.tree.map(
+                lambda x: x[:, :, -1], (steps.observation, steps.next_observation)
+            )
+            steps = steps.replace(observation=frames[0], next_observation=frames[1])
+        new, count = self.add(steps), np.size(steps.reward)
+        if not 0 < count < self.ring.cursor.capacity:
+            return new
+        # Read after the write: before it, jax 0.10 would copy the ring.
+        before = new.ring.read(count + jnp.arange(self.num_envs - 1, -1, -1, dtype=jnp.int32))
+        goes_on = before.done | jax.tree.reduce(
+            jnp.logical_and,
+            jax.tree.map(
+                lambda old, x: (old == x[0].astype(old.dtype)).reshape(len(old), -1).all(1),
+                before.next_observation,
+                steps.observation,
+            ),
+        )
+        slot = new._time_steps.slots(jnp.uint32(count // self.num_envs))
+        return new.replace(gaps=new.gaps.at[slot].max(~goes_on.all()))
+
+    def with_settings_of(self, other: Self) -> Self:
+        return self.replace(view=trees.cast_like(other.view, self.view))
+
+    def mask_shape(self, leading: Shape) -> Shape:
         if len(leading) not in (1, 2) or leading[-1] != self.num_envs:
             raise ValueError(
                 f"items: expected leading axes ({self.num_envs},) or (T, {self.num_envs}), one "
@@ -107,7 +133,7 @@ class TrajectoryBuffer(RingBuffer):
         cursor, width = self.ring.cursor, self.num_envs
         return Cursor(cursor.head // width, cursor.size // width, len(self.gaps))
 
-    def _write(self, values: list[Array], mask: Array | None) -> Self:
+    def write(self, values: list[Array], mask: Array | None) -> Self:
         kept = None if mask is None else mask[:: self.num_envs]
         _, slots = self._time_steps.claim(len(values[0]) // self.num_envs, kept)
         if kept is None:
@@ -115,18 +141,18 @@ class TrajectoryBuffer(RingBuffer):
         else:
             gaps = self.gaps.at[self._time_steps.slots(jnp.uint32(0))].max(~kept[0])
             gaps = gaps.at[slots].set(following(~kept), mode="drop")
-        return super()._write(values, mask).replace(gaps=gaps)
+        return super().write(values, mask).replace(gaps=gaps)
 
     def _breaks(self, ages: Array) -> Array:
         """Whether the step that is stored after each of these is not its successor."""
         slots = self._time_steps.slots(ages.astype(jnp.uint32) // self.num_envs)
         return self.ring.read(ages).done | self.gaps.at[slots].get(mode="promise_in_bounds")
 
-    def _settings(self) -> list[str]:
+    def details(self) -> list[str]:
         stack = [f"stacks of {self.frame_stack}"] if self.frame_stack else []
         return [f"{self.num_envs} envs", f"{type(self.view).__name__} of {self.view.span}", *stack]
 
-    def _batch(self, ages: Array) -> PyTree:
+    def batch_at(self, ages: Array) -> PyTree:
         ages = materialize(ages)  # Several reads derive from them.
 
         def later(offsets: Array) -> Array:
@@ -137,10 +163,12 @@ class TrajectoryBuffer(RingBuffer):
             path = later(jnp.arange(self.view.span - 1, dtype=jnp.int32)[None])
             ends = self._breaks(jnp.maximum(path, 0)) | (path < self.num_envs)
             count = materialize(_first(ends) + 1)
-        batch = self.view.build(lambda offsets: self._read(jnp.maximum(later(offsets), 0)), count)
+        batch = self.view.build(
+            lambda offsets: self._read_stacked(jnp.maximum(later(offsets), 0)), count
+        )
         return blank_unless(self.size > 0, batch)
 
-    def _read(self, ages: Array) -> Transition:
+    def _read_stacked(self, ages: Array) -> Transition:
         """Return steps as the agent saw them: with their frames stacked, if frames are."""
         steps = self.ring.read(ages)
         if self.frame_stack is None:

@@ -35,7 +35,7 @@ class View(Polymorphic, abc.ABC):
     def check(self) -> None:
         """Raise `ValueError` if a concrete field is out of range."""
 
-    def _path(self, count: Array) -> tuple[Array, Array]:
+    def path(self, count: Array) -> tuple[Array, Array]:
         """Every offset of the span, and a `[batch, span]` mask of the real ones."""
         offsets = jnp.arange(self.span, dtype=jnp.int32)[None]
         return offsets, offsets < count[:, None]
@@ -69,7 +69,7 @@ class NStep(View):
         checks.check_fraction(gamma=self.gamma)
 
     def build(self, read: Reader, count: Array) -> NStepBatch:
-        offsets, real = self._path(count)
+        offsets, real = self.path(count)
         first, last = read(jnp.zeros_like(count)), read(count - 1)
         rewards = trees.widen(read(offsets).reward)
         powers = jnp.asarray(self.gamma, rewards.dtype) ** jnp.arange(
@@ -104,7 +104,7 @@ class NStepPath(NStep):
     """`NStep` for targets with a term at every step, as a soft target has an entropy."""
 
     def build(self, read: Reader, count: Array) -> NStepPathBatch:
-        offsets, real = (x[:, 1:] for x in self._path(count))
+        offsets, real = (x[:, 1:] for x in self.path(count))
         batch = super().build(read, count)
         dtype = batch.discount.dtype
         discounts = jnp.asarray(self.gamma, dtype) ** offsets.astype(dtype)
@@ -135,6 +135,6 @@ class Window(View):
         return self.length
 
     def build(self, read: Reader, count: Array) -> WindowBatch:
-        offsets, real = self._path(count)
+        offsets, real = self.path(count)
         steps = read(offsets)
         return WindowBatch(trees.where(real, steps, jax.tree.map(jnp.zeros_like, steps)), real)

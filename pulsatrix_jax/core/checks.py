@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pulsatrix_jax.core.messages import report_unless
+from pulsatrix_jax.core.names import simplify_name
 from pulsatrix_jax.core.types import PyTree, Shape
 
 MAX_SIZE = 2**31 - 1
@@ -258,8 +258,3 @@ def match_name(kind: str, name: str, choices: Iterable[str]) -> str:
         if simplify_name(choice) == simplify_name(name):
             return choice
     raise ValueError(f"unknown {kind} {name!r}; choose from {', '.join(choices)}")
-
-
-def simplify_name(name: str) -> str:
-    """The form in which names are compared."""
-    return re.sub(r"[-_ ]", "", str(name).lower())

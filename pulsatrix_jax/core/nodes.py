@@ -17,7 +17,6 @@ class Polymorphic(struct.PyTreeNode):
 
     def __init_subclass__(cls, **options: Any) -> None:
         dataclasses.dataclass(frozen=True, **options)(cls)
-        cls._flax_dataclass = True  # type: ignore[attr-defined]  # Flax must not register it again.
         fields = dataclasses.fields(cls)
         data = [field.name for field in fields if field.metadata.get("pytree_node", True)]
         static = [field.name for field in fields if field.name not in data]

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array, lax
 
 from pulsatrix_jax.core.checks import as_array
 from pulsatrix_jax.core.types import PyTree
@@ -38,3 +39,8 @@ def widen(array: Any) -> Any:
     """Return an array as float32, unless it is float64."""
     array = jnp.asarray(as_array("input", array))
     return array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
+
+
+def following(x: Array) -> Array:
+    """Return `x[t + 1]` at each `t`, and zero on the last row."""
+    return lax.pad(x, jnp.zeros((), x.dtype), [(-1, 1, 0)] + [(0, 0, 0)] * (x.ndim - 1))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pulsatrix_jax.core.keys import fast_split, key_from_seed
-from pulsatrix_jax.core.spaces import Box, Discrete
+from pulsatrix_jax.core.keys import key_from_seed
 from pulsatrix_jax.core.transition import Transition
-from pulsatrix_jax.envs.base import Environment, check_environment
+from pulsatrix_jax.core.tuning.random import fast_split
+from pulsatrix_jax.core.types import PyTree
+from pulsatrix_jax.envs.base import Environment, check_fields
 from pulsatrix_jax.envs.rollout import rollout
 from pulsatrix_jax.envs.vector import VectorEnv
 from pulsatrix_jax.envs.wrappers import Wrapper
@@ -22,14 +24,15 @@ NUM_ENVS = 16
 
 
 def check_env(env: Environment, num_steps: int = 1000, seed: int = 0) -> None:
-    """Play `env` at random, and raise a `ValueError` that says what to fix if it misbehaves."""
-    check_environment(env)
-    _check_fields(env)
-    for name in ("observation_space", "action_space"):
-        if not isinstance(space := getattr(env, name), Box | Discrete):
-            raise _fault(
-                env, f"{name} is {space!r}; make it a property that gives a Box or Discrete"
-            )
+    """Play at random, and raise a `ValueError` that says what to fix if anything is amiss.
+
+    Args:
+        env: The environment.
+        num_steps: The steps of each of 16 instances.
+        seed: The seed of the play.
+    """
+    check_fields(env)
+    _check_field_types(env)
 
     # Each call traces the environment afresh, which is when Python's side effects happen.
     with _explain_tracing(env):
@@ -50,7 +53,7 @@ def _fault(env: Environment, problem: str) -> ValueError:
     return ValueError(f"{type(env).__name__}: {problem}")
 
 
-def _check_fields(env: Environment) -> None:
+def _check_field_types(env: Environment) -> None:
     for field in dataclasses.fields(env):
         value = getattr(env, field.name)
         if not field.metadata.get("pytree_node", True):
@@ -87,7 +90,7 @@ def _explain_tracing(env: Environment) -> Iterator[None]:
 
 def _play(env: Environment, key: Array, num_steps: int) -> tuple[Transition, Any]:
     def run(envs: VectorEnv) -> Any:
-        def policy(key: Array, observations: Array) -> Any:
+        def policy(key: Array, observations: PyTree) -> Any:
             mask = envs.valid_actions_mask(observations)
             if mask is None:
                 return envs.action_space.sample(key, (NUM_ENVS,)), None
@@ -111,18 +114,19 @@ def _play(env: Environment, key: Array, num_steps: int) -> tuple[Transition, Any
 
 def _check_steps(env: Environment, steps: Transition, masks: Any) -> None:
     if masks is not None and not masks.any(-1).all():
-        where = steps.observation[~masks.any(-1)][0]
+        where = _first(steps.observation, ~masks.any(-1))
         raise _fault(env, f"no action is allowed at {where}; allow one, or terminate before it")
-    for observations in (steps.observation, steps.next_observation):
-        inside = np.asarray(env.observation_space.contains(observations))
+    split = functools.partial(env.observation_space.split, "observation")
+    for name, space, values in split(steps.observation) + split(steps.next_observation):
+        inside = np.asarray(space.contains(values))
         if not inside.all():
             raise _fault(
                 env,
-                f"the observation {observations[~inside][0]} is outside observation_space; fix "
+                f"the {name} {values[~inside][0]} is outside observation_space; fix "
                 "the dynamics or widen the space, which includes an episode's last observation",
             )
     if not np.isfinite(steps.reward).all():
-        where = steps.observation[~np.isfinite(steps.reward)][0]
+        where = _first(steps.observation, ~np.isfinite(steps.reward))
         raise _fault(env, f"dynamics gave a reward that is not finite at {where}")
     # One episode may end at the limit by chance; many do not. An adapter's own limit is not the
     # user's to mend, and some packages set it to where the task ends.
@@ -133,6 +137,10 @@ def _check_steps(env: Environment, steps: Transition, masks: Any) -> None:
             "all episodes that reach max_steps terminate there. A time limit is no termination: "
             "leave it to max_steps, or set max_steps=None if the task truly ends there",
         )
+
+
+def _first(observations: PyTree, chosen: np.ndarray) -> PyTree:
+    return jax.tree.map(lambda x: x[chosen][0], observations)
 
 
 def _has_max_steps(env: Environment) -> bool:

@@ -1,6 +1,6 @@
 """The steps of one episode, as single and batched environments both take them."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,16 @@ from jax import Array
 from pulsatrix_jax.core import checks, trees
 from pulsatrix_jax.core.counters import compensated_add, saturating_add
 from pulsatrix_jax.core.nans import nan_unless
-from pulsatrix_jax.core.types import PyTree, Shape
-
-if TYPE_CHECKING:
-    from pulsatrix_jax.envs.base import Environment
+from pulsatrix_jax.core.spaces import ArraySpace
+from pulsatrix_jax.core.tuning.fusion import compute_once
+from pulsatrix_jax.core.types import Metrics, PyTree, Shape
+from pulsatrix_jax.envs.task import Task
 
 
 class StepResult(struct.PyTreeNode):
     """What one action led to. See `Transition` for the two ways in which an episode ends."""
 
-    observation: Array
+    observation: PyTree
     reward: Array
     terminated: Array
     truncated: Array
@@ -41,9 +41,7 @@ class Episode(struct.PyTreeNode):
     """What rounding has left out of `total_reward`."""
 
 
-def check_actions(
-    env: "Environment", actions: Any, mask: Any, batch_shape: Shape
-) -> tuple[Any, Any]:
+def check_actions(env: Task, actions: Any, mask: Any, batch_shape: Shape) -> tuple[Any, Any]:
     """Return the actions as an array, and which of them are in the space and not masked out."""
     actions, valid = env.action_space.check_actions(actions, batch_shape)
     if mask is None:
@@ -60,17 +58,19 @@ def check_actions(
     )
 
 
-def start_episode(env: "Environment", key: Array) -> Episode:
+def start_episode(env: Task, key: Array) -> Episode:
     """Start one episode."""
     physics = trees.strongly_typed(env.initial_physics(key))
     zero = jnp.zeros((), jnp.float32)
     return Episode(physics, jnp.zeros((), jnp.int32), zero, zero)
 
 
-def start_episode_at(env: "Environment", initial_state: Array) -> Episode:
+def start_episode_at(env: Task, initial_state: PyTree) -> Episode:
     """Start one episode in a given state, with the dtypes that any other would have."""
     example = start_episode(env, jax.random.key(0))
-    physics = env.physics_from(jnp.reshape(initial_state, env.observation_space.shape))
+    physics = env.physics_from(
+        env.observation_space.map(lambda _, part, x: jnp.reshape(x, part.shape), initial_state)
+    )
     if jax.tree.map(jnp.shape, physics) != jax.tree.map(jnp.shape, example.physics):
         raise ValueError(
             f"reset_to: {type(env).__name__} must define physics_from, "
@@ -79,24 +79,39 @@ def start_episode_at(env: "Environment", initial_state: Array) -> Episode:
     return example.replace(physics=trees.cast_like(physics, example.physics))
 
 
-def observe_physics(env: "Environment", physics: PyTree) -> Array:
-    """Observe one instance, in the dtype of the observation space."""
-    space = env.observation_space
-    name = f"{type(env).__name__}.observe"
-    observation = checks.check_shape(name, env.observe(physics), space.shape)
-    got, wanted = observation.dtype, np.dtype(space.dtype)
-    rounds = jnp.issubdtype(got, jnp.floating) and not jnp.issubdtype(wanted, jnp.floating)
-    if rounds or wanted.itemsize < min(got.itemsize, 4):
-        raise ValueError(f"{name}: expected {wanted}, got {got}; cast with .astype if it fits")
-    return jnp.asarray(observation, space.dtype)
+def observe_physics(env: Task, physics: PyTree) -> PyTree:
+    """Observe one instance, in the structure and dtypes of the observation space."""
+
+    def conform(name: str, space: ArraySpace, value: Any) -> Array:
+        array = checks.check_shape(name, value, space.shape)
+        got, wanted = array.dtype, np.dtype(space.dtype)
+        rounds = jnp.issubdtype(got, jnp.floating) and not jnp.issubdtype(wanted, jnp.floating)
+        if rounds or wanted.itemsize < min(got.itemsize, 4):
+            raise ValueError(f"{name}: expected {wanted}, got {got}; cast with .astype if it fits")
+        return jnp.asarray(array, space.dtype)
+
+    return env.observation_space.map(conform, env.observe(physics), f"{type(env).__name__}.observe")
+
+
+def measure_physics(env: Task, physics: PyTree) -> Metrics:
+    """One instance's measures, as float32 scalars."""
+    name, measures = f"{type(env).__name__}.measures", env.measures(physics)
+    if not isinstance(measures, dict) or not all(isinstance(key, str) for key in measures):
+        raise ValueError(f"{name}: expected a dict of scalars by name, got {measures!r:.80}")
+    return {
+        key: jnp.asarray(checks.check_shape(f"{name}[{key!r}]", value, ()), jnp.float32)
+        for key, value in measures.items()
+    }
 
 
 def advance_episode(
-    env: "Environment", key: Array, episode: Episode, action: Array, valid: Array
+    env: Task, key: Array, episode: Episode, action: PyTree, valid: Any
 ) -> tuple[Episode, StepResult]:
     """Step one episode with the output of `check_actions`."""
     # The dynamics never see a bad action, which could put NaN into gradients.
-    action = env.action_space.project(jnp.where(valid, action, jnp.zeros_like(action)))
+    action = env.action_space.project(
+        trees.where(valid, action, jax.tree.map(jnp.zeros_like, action))
+    )
     name, outputs = f"{type(env).__name__}.dynamics", env.dynamics(key, episode.physics, action)
     physics, reward, terminated = checks.check_outputs(
         name, outputs, "physics", "reward", "terminated"
@@ -104,8 +119,7 @@ def advance_episode(
     reward = jnp.asarray(checks.check_shape(f"the reward from {name}", reward, ()), jnp.float32)
     terminated = checks.check_flags(f"terminated from {name}", terminated, ())
     physics = _like_before(name, physics, episode.physics)
-    # Without the barrier, the compiler repeats the dynamics for each use of their results.
-    physics, reward, terminated = jax.lax.optimization_barrier((physics, reward, terminated))
+    physics, reward, terminated = compute_once((physics, reward, terminated))
 
     reward = nan_unless(valid, reward)
     episode = Episode(
@@ -117,7 +131,7 @@ def advance_episode(
     return episode, StepResult(observation, reward, terminated | ~valid, truncated)
 
 
-def is_truncated(env: "Environment", episode: Episode) -> Array:
+def is_truncated(env: Task, episode: Episode) -> Array:
     """Whether an episode has run out of time, or is cut short by its task."""
     own = False if env.max_steps is not None else env.is_truncated(episode.physics)
     truncated = jnp.asarray(checks.check_flags(f"{type(env).__name__}.is_truncated", own, ()))

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from pulsatrix_jax.core.checks import match_name, simplify_name
-from pulsatrix_jax.envs.acrobot import Acrobot
+from pulsatrix_jax.core.checks import match_name
+from pulsatrix_jax.core.names import simplify_name
 from pulsatrix_jax.envs.base import Environment
-from pulsatrix_jax.envs.cartpole import CartPole, ContinuousCartPole
-from pulsatrix_jax.envs.hypergrid import HyperGrid
-from pulsatrix_jax.envs.mountain_car import ContinuousMountainCar, MountainCar
-from pulsatrix_jax.envs.pendulum import Pendulum
+from pulsatrix_jax.envs.tasks.acrobot import Acrobot
+from pulsatrix_jax.envs.tasks.cartpole import CartPole, ContinuousCartPole
+from pulsatrix_jax.envs.tasks.hypergrid import HyperGrid
+from pulsatrix_jax.envs.tasks.mountain_car import ContinuousMountainCar, MountainCar
+from pulsatrix_jax.envs.tasks.pendulum import Pendulum
 
 ENVIRONMENTS: dict[str, type[Environment]] = {
     "cartpole": CartPole,
@@ -37,9 +38,16 @@ def environment_name(name: str) -> str:
 
 
 def make(name: str, **fields: Any) -> Environment:
-    """Build a built-in environment by name.
+    """Build a built-in environment.
 
     >>> make("CartPole-v1", max_steps=200).max_steps
     200
+
+    Args:
+        name: Our name or Gymnasium's id, in any case.
+        **fields: Values for its fields.
+
+    Returns:
+        The environment.
     """
     return ENVIRONMENTS[environment_name(name)](**fields)

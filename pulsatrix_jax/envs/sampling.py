@@ -1,32 +1,39 @@
 """Sample complete episodes, padded to one length."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pulsatrix_jax.core import trees
-from pulsatrix_jax.core.keys import fast_split
 from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.tuning.random import fast_split
 from pulsatrix_jax.core.types import PyTree
-from pulsatrix_jax.envs.rollout import rollout
+from pulsatrix_jax.envs.rollout import Policy, rollout
 from pulsatrix_jax.envs.vector import VectorEnv
 
 
 def sample_episodes(
     key: Array,
     envs: VectorEnv,
-    policy: Callable[[Any, Array], tuple[Any, PyTree]],
+    policy: Policy,
     max_steps: int,
     *,
     noise: Callable[[Array], PyTree] | None = None,
 ) -> tuple[Transition, Array, PyTree]:
-    """Run one fresh episode in each of `envs`. Gives `(transitions, mask, extras)`.
+    """Run one fresh episode in each environment.
 
-    Leaves are `[max_steps, num_envs, ...]`, and 0 where `mask` is false. An episode that outlasts
-    `max_steps` is marked as truncated there. `policy` and `noise` are as for `rollout`.
+    Args:
+        key: A random key.
+        envs: The environments.
+        policy: As for `rollout`.
+        max_steps: The padded length. An episode that outlasts it is marked as truncated there.
+        noise: As for `rollout`.
+
+    Returns:
+        `(transitions, mask, extras)`. Leaves are `[max_steps, num_envs, ...]`, and 0 where `mask`
+        is false.
     """
     reset_key, rollout_key = fast_split(key)
     state, _ = envs.reset(reset_key)

@@ -1,20 +1,30 @@
 """Environments made from other environments."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks, trees
 from pulsatrix_jax.core.spaces import Box, Space
+from pulsatrix_jax.core.spaces.box import is_bound
+from pulsatrix_jax.core.spaces.scale import ActionScale
 from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.envs.base import Environment
 from pulsatrix_jax.envs.episode import observe_physics
+from pulsatrix_jax.envs.task import Outcome
 
 
 class Wrapper(Environment):
-    """Behaves as `env` does; a subclass overrides what differs. `max_steps` replaces its limit."""
+    """Behaves as another environment does. A subclass overrides what differs.
+
+    Args:
+        env: The environment to wrap.
+        max_steps: If given, it replaces the time limit of `env`.
+    """
 
     env: Environment
 
@@ -40,7 +50,7 @@ class Wrapper(Environment):
         return type(self).draw is not Wrapper.draw or self.env.can_render
 
     @property
-    def time_limit(self) -> Any:
+    def time_limit(self) -> int | Array | None:
         return self.env.time_limit if self.max_steps is None else self.max_steps
 
     def check_parameters(self) -> None:
@@ -54,75 +64,93 @@ class Wrapper(Environment):
                 f"{type(self.env).__name__} is read; override valid_actions_mask too"
             )
 
-    def check_initial_states(self, initial_states: Any) -> None:
+    def check_initial_states(self, initial_states: PyTree) -> None:
         self.env.check_initial_states(initial_states)
 
     def initial_physics(self, key: Array) -> PyTree:
         return trees.strongly_typed(self.env.initial_physics(key))
 
-    def physics_from(self, initial_state: Array) -> PyTree:
+    def physics_from(self, initial_state: PyTree) -> PyTree:
         return self.env.physics_from(initial_state)
 
-    def dynamics(self, key: Array, physics: PyTree, action: Array) -> tuple[PyTree, Any, Any]:
+    def dynamics(self, key: Array, physics: PyTree, action: PyTree) -> Outcome:
         return self.env.dynamics(key, physics, action)
 
-    def is_truncated(self, physics: PyTree) -> Any:
+    def is_truncated(self, physics: PyTree) -> ArrayLike:
         return self.env.max_steps is None and self.env.is_truncated(physics)
 
-    def observe(self, physics: PyTree) -> Array:
+    def observe(self, physics: PyTree) -> PyTree:
         return self.env.observe(physics)
+
+    def measures(self, physics: PyTree) -> dict[str, ArrayLike]:
+        # A wrapper that starts its own physics may have given it another structure.
+        is_inner = type(self).initial_physics is Wrapper.initial_physics
+        return self.env.measures(physics) if is_inner else {}
 
     def draw(self, physics: PyTree) -> Array:
         return self.env.draw(physics)
 
-    def valid_actions_mask(self, observation: Array) -> Array | None:
+    def valid_actions_mask(self, observation: PyTree) -> Array | None:
         return self.env.valid_actions_mask(observation)
 
 
 class RescaleAction(Wrapper):
-    """Takes actions in [-1, 1], and stretches them over the bounded action space of `env`."""
+    """Takes continuous actions in [-1, 1], and stretches them over their bounds.
+
+    Args:
+        env: An environment whose actions have bounded continuous parts. Discrete ones pass through.
+    """
 
     @property
-    def action_space(self) -> Box:
-        return Box(-1.0, 1.0, self._inner_space.shape)
+    def action_space(self) -> Space:
+        space = self.env.action_space
+        return space.with_parts(x if x.choices else Box(-1.0, 1.0, x.shape) for x in space.parts)
+
+    @property
+    def frame_stacking(self) -> tuple[int, str] | None:
+        return self.env.frame_stacking if _observes_as(self, RescaleAction) else None
 
     def check_parameters(self) -> None:
         super().check_parameters()
-        space = self._inner_space
-        checks.check_finite(**{"action_space.low": space.low, "action_space.high": space.high})
+        if not (boxes := [part for part in self.env.action_space.parts if not part.choices]):
+            raise ValueError(f"env: expected continuous actions, got {self.env.action_space}")
+        for box in filter(checks.is_concrete, boxes):
+            checks.require("action_space.low", "a finite value", is_bound, box.low)
+            checks.require("action_space.high", "a finite value", is_bound, box.high)
 
-    def rescale(self, actions: Array) -> Array:
-        """Turn actions, with any leading axes, into those of `env`."""
-        space, actions = self._inner_space, trees.widen(actions)
-        low, high = (
-            jnp.broadcast_to(jnp.asarray(b, actions.dtype), actions.shape)
-            for b in (space.low, space.high)
-        )
-        return (high / 2 + low / 2 + actions * (high / 2 - low / 2)).clip(low, high)
+    def rescale(self, actions: PyTree) -> PyTree:
+        """Turn this wrapper's actions into those of `env`.
 
-    def dynamics(self, key: Array, physics: PyTree, action: Array) -> tuple[PyTree, Any, Any]:
-        return self.env.dynamics(key, physics, self.rescale(action))
+        Args:
+            actions: With leaves `[*batch, ...]`.
 
-    @property
-    def _inner_space(self) -> Box:
+        Returns:
+            Elements of the action space of `env`, of the same shapes.
+        """
         space = self.env.action_space
-        if not isinstance(space, Box):
-            raise ValueError(f"env: expected continuous actions, got {space}")
-        return space
+        actions = space.check_batch("actions", actions)
+        return space.project(ActionScale.of(space).from_unit(actions))
+
+    def dynamics(self, key: Array, physics: PyTree, action: PyTree) -> Outcome:
+        return self.env.dynamics(key, physics, self.rescale(action))
 
 
 class Stacked(NamedTuple):
     """The inner environment's physics, and its latest observations, oldest first."""
 
     inner: PyTree
-    frames: Array
+    frames: PyTree
 
 
 class FrameStack(Wrapper):
-    """Observes the last `num_frames` observations of `env`, oldest first, on a new leading axis.
+    """Observes the latest observations, oldest first, on a new leading axis of each array.
 
-    Before an episode's start they repeat its first frame, or are 0 with `padding="zero"`: the
-    same stacks as a `TrajectoryBuffer` with `frame_stack=num_frames` rebuilds.
+    These are the stacks that a `TrajectoryBuffer` with `frame_stack=num_frames` rebuilds.
+
+    Args:
+        env: The environment to wrap.
+        num_frames: The length of that axis.
+        padding: Before an episode's start, "reset" repeats its first frame and "zero" gives zeros.
     """
 
     num_frames: int = struct.field(pytree_node=False, default=4)
@@ -135,17 +163,13 @@ class FrameStack(Wrapper):
         )
 
     @property
-    def observation_space(self) -> Box:
-        space = self.env.observation_space
-        low, high = (space.low, space.high) if isinstance(space, Box) else (0, space.n - 1)
-        if self.padding == "zero":
-            with checks.evaluate_if_concrete(low, high):
-                low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
-        return Box(low, high, (self.num_frames, *space.shape), space.dtype)
+    def observation_space(self) -> Space:
+        space, zeros = self.env.observation_space, self.padding == "zero"
+        return space.with_parts(part.stacked(self.num_frames, zeros) for part in space.parts)
 
     @property
-    def has_costly_start(self) -> bool:
-        return self.env.has_costly_start
+    def frame_stacking(self) -> tuple[int, str] | None:
+        return (self.num_frames, self.padding) if _observes_as(self, FrameStack) else None
 
     @property
     def has_mask(self) -> bool:
@@ -157,28 +181,46 @@ class FrameStack(Wrapper):
 
     def initial_physics(self, key: Array) -> Stacked:
         inner = trees.strongly_typed(self.env.initial_physics(key))
-        frame = observe_physics(self.env, inner)
-        padding = frame if self.padding == "reset" else jnp.zeros_like(frame)
-        return Stacked(inner, jnp.stack([padding] * (self.num_frames - 1) + [frame]))
 
-    def physics_from(self, initial_state: Array) -> Stacked:
-        return Stacked(self.env.physics_from(initial_state[-1]), initial_state)
+        def stack(frame: Array) -> Array:
+            padding = frame if self.padding == "reset" else jnp.zeros_like(frame)
+            return jnp.stack([padding] * (self.num_frames - 1) + [frame])
 
-    def dynamics(self, key: Array, physics: Stacked, action: Array) -> tuple[Stacked, Any, Any]:
+        return Stacked(inner, jax.tree.map(stack, observe_physics(self.env, inner)))
+
+    def physics_from(self, initial_state: PyTree) -> Stacked:
+        return Stacked(self.env.physics_from(_newest(initial_state)), initial_state)
+
+    def dynamics(self, key: Array, physics: Stacked, action: PyTree) -> Outcome:
         inner, reward, terminated = self.env.dynamics(key, physics.inner, action)
-        frames = jnp.concatenate(
-            [physics.frames[1:], observe_physics(self.env, trees.strongly_typed(inner))[None]]
+        frames = jax.tree.map(
+            lambda stack, frame: jnp.concatenate([stack[1:], frame[None]]),
+            physics.frames,
+            observe_physics(self.env, trees.strongly_typed(inner)),
         )
         return Stacked(inner, frames), reward, terminated
 
-    def is_truncated(self, physics: Stacked) -> Any:
+    def is_truncated(self, physics: Stacked) -> ArrayLike:
         return super().is_truncated(physics.inner)
 
-    def observe(self, physics: Stacked) -> Array:
+    def observe(self, physics: Stacked) -> PyTree:
         return physics.frames
+
+    def measures(self, physics: Stacked) -> dict[str, ArrayLike]:
+        return self.env.measures(physics.inner)
 
     def draw(self, physics: Stacked) -> Array:
         return self.env.draw(physics.inner)
 
-    def valid_actions_mask(self, observation: Array) -> Array | None:
-        return self.env.valid_actions_mask(observation[-1])
+    def valid_actions_mask(self, observation: PyTree) -> Array | None:
+        return self.env.valid_actions_mask(_newest(observation))
+
+
+def _newest(frames: PyTree) -> PyTree:
+    return jax.tree.map(lambda stack: stack[-1], frames)
+
+
+def _observes_as(wrapper: Wrapper, kind: type[Wrapper]) -> bool:
+    """Whether a wrapper keeps the methods of `kind` that decide what it observes."""
+    methods = "initial_physics", "dynamics", "observe"
+    return all(getattr(type(wrapper), name) is getattr(kind, name) for name in methods)

@@ -1,1 +1,1 @@
-"""The host side of a run: progress, files and plots."""
+"""The run loop: `fit`, and the placement of seeds on devices and hosts."""

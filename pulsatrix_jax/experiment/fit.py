@@ -1,6 +1,7 @@
 """Train several seeds at once, with a progress bar, files and checkpoints."""
 
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -10,18 +11,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from pulsatrix_jax.agents.base import Agent, check_agent, count_updates
+from pulsatrix_jax.agents.base import Agent, check_agent
+from pulsatrix_jax.agents.training import count_updates
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.experiment.files import local_path
-from pulsatrix_jax.experiment.folder import RunFolder, list_seeds, read_plan
+from pulsatrix_jax.core.processes import is_first_process
+from pulsatrix_jax.envs.host import HostEnvironment
+from pulsatrix_jax.experiment.host import HostPrograms
 from pulsatrix_jax.experiment.interrupts import Interrupts
 from pulsatrix_jax.experiment.memory import explained_exhaustion
-from pulsatrix_jax.experiment.processes import is_first_process
 from pulsatrix_jax.experiment.programs import Programs
-from pulsatrix_jax.experiment.rebuilding import build_from_settings
-from pulsatrix_jax.experiment.run import Diverged, History, Run
-from pulsatrix_jax.experiment.settings import describe_settings
+from pulsatrix_jax.experiment.run import Diverged, Run
 from pulsatrix_jax.experiment.training import train_seeds
+from pulsatrix_jax.pictures import plots
+from pulsatrix_jax.storage.files import local_path
+from pulsatrix_jax.storage.folder import RunFolder, list_seeds, read_plan
+from pulsatrix_jax.storage.history import History
+from pulsatrix_jax.storage.rebuilding import build_from_settings
+from pulsatrix_jax.storage.settings import describe_settings
 
 
 def fit(
@@ -34,11 +40,25 @@ def fit(
     checkpoint_every: int | None = None,
     progress: bool = True,
 ) -> Run:
-    """Train and evaluate `agent` for a list of seeds, or for seeds 0 to `seeds - 1`.
+    """Train and evaluate several seeds at once. The same call resumes a run in `out`.
 
-    Seed `s` trains as `train(key_from_seed(s), agent, total_steps)` does. `out` gets the run's
-    files, and a checkpoint at the end, on Ctrl-C or SIGTERM, and every `checkpoint_every` steps
-    (by default, about once a minute). The same call resumes the run. Raises `Diverged` on NaN.
+    On a JAX environment, seed `s` trains as `train(key_from_seed(s), agent, total_steps)` does.
+
+    Args:
+        agent: The agent, on any environment.
+        total_steps: Transitions per seed, rounded down to whole updates.
+        seeds: A list, or a count of seeds from 0.
+        out: A folder for the run's files. It gets a checkpoint at the end, on Ctrl-C or SIGTERM,
+            and on the way.
+        eval_episodes: Episodes per seed in the final evaluation.
+        checkpoint_every: Steps between checkpoints. By default, about a minute's.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The finished `Run`.
+
+    Raises:
+        Diverged: If training goes NaN or infinite.
     """
     check_agent(agent)
     seeds = list_seeds(seeds)
@@ -50,16 +70,17 @@ def fit(
         if out is None:
             raise ValueError("checkpoint_every: it needs a folder, so give `out` too")
     folder = None if out is None else RunFolder(local_path("out", out), agent, seeds)
-    progress = progress and is_first_process()
+    show_bar = progress and is_first_process()
 
     claim = folder.claim(total_steps) if folder else contextlib.nullcontext()
     with Interrupts() as interrupts, explained_exhaustion(), claim:
         start = time.perf_counter()
-        programs = Programs(agent, seeds)
-        if progress:
+        programs = _programs(folder.agent if folder else agent, seeds)
+        interrupts.callback(programs.close)
+        if show_bar:
             device = _describe_device(programs)
             print(
-                f"{type(agent).__name__} on {type(agent.env).__name__}; seeds: {len(seeds)}; "
+                f"{type(agent).__name__} on {_env_name(agent)}; seeds: {len(seeds)}; "
                 f"device: {device['device']} x {device['num_devices']}. Compiling...",
                 file=sys.stderr,
             )
@@ -85,20 +106,26 @@ def fit(
             folder=folder,
             interrupts=interrupts,
             checkpoint_every=checkpoint_every,
-            progress=progress,
+            show_bar=show_bar,
         )
         run = _evaluated(programs, evaluate, state, history, eval_episodes, folder, compile_seconds)
         if folder:
-            folder.finish(run)
+            folder.finish(run.summary, functools.partial(_curve, run))
     return run
 
 
 def load_run(
     out: str | os.PathLike[str], agent: Agent | None = None, *, eval_episodes: int = 100
 ) -> Run:
-    """Load the latest checkpoint that `fit` wrote to `out`, and evaluate it. Nothing is written.
+    """Load the latest checkpoint of a run, and evaluate it. Nothing is written.
 
-    Pass the `agent` if it has an environment, a network or a class of your own.
+    Args:
+        out: The folder that `fit` wrote to.
+        agent: The run's agent. It is needed if it has a class, function or array of your own.
+        eval_episodes: Episodes per seed.
+
+    Returns:
+        The `Run` as far as it has come.
     """
     path = local_path("out", out)
     eval_episodes = checks.check_size("eval_episodes", eval_episodes)
@@ -108,11 +135,20 @@ def load_run(
         check_agent(agent)
     Agent.check(agent)  # Not its own checks: a run opens even if its settings would now be refused.
     folder = RunFolder(path, agent, plan["seeds"])
-    folder.check_settings()
-    programs = Programs(agent, folder.seeds)
+    folder.adopt_plan()
+    programs = _programs(folder.agent, folder.seeds)
     state, history = folder.load(programs.like)
     evaluate = programs.compile_evaluate(eval_episodes)
     return _evaluated(programs, evaluate, programs.pad(state), history, eval_episodes, folder)
+
+
+def _programs(agent: Agent, seeds: list[int]) -> Programs:
+    return (HostPrograms if isinstance(agent.env, HostEnvironment) else Programs)(agent, seeds)
+
+
+def _curve(run: Run) -> bytes:
+    title = "{agent} on {env}".format(**run.summary)
+    return plots.png(plots.learning_curve(run.steps, run.metrics["episode_return"], title), dpi=130)
 
 
 def _evaluated(
@@ -125,13 +161,14 @@ def _evaluated(
     compile_seconds: float = 0.0,
 ) -> Run:
     agent = programs.agent
-    eval_returns, scores = evaluate(state)
+    scores = evaluate(state)
+    eval_returns = scores.pop("episode_return")
     if not np.isfinite(eval_returns).all():
         raise Diverged(f"evaluation gave NaN or infinite returns: {eval_returns.tolist()}")
     total_steps = history.num_updates * agent.steps_per_update
     summary = {
         "agent": type(agent).__name__,
-        "env": type(agent.env).__name__,
+        "env": _env_name(agent),
         "seeds": programs.seeds,
         "eval_returns": eval_returns.tolist(),
         **{name: values.tolist() for name, values in scores.items()},
@@ -147,6 +184,11 @@ def _evaluated(
     }
     out = folder.path if folder else None
     return Run(agent, programs.unpad(state), np.array(history.steps), history.metrics, summary, out)
+
+
+def _env_name(agent: Agent) -> str:
+    """The class, or for another package's task, its own name."""
+    return str(getattr(getattr(agent.env, "source", None), "name", type(agent.env).__name__))
 
 
 def _describe_device(programs: Programs) -> dict[str, Any]:

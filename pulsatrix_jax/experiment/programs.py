@@ -1,9 +1,5 @@
-"""The compiled calls of a run, for all of its seeds, on all devices.
+"""The compiled calls of a run, for all of its seeds, on all devices."""
 
-Seeds are spread over the devices. If an agent has several shards, those are spread instead.
-"""
-
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -14,73 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pulsatrix_jax.agents.base import Agent, Metrics, evaluate, run_update
-from pulsatrix_jax.core import shards
+from pulsatrix_jax.agents.base import Agent
+from pulsatrix_jax.agents.evaluation import play_episodes
+from pulsatrix_jax.agents.training import run_update
 from pulsatrix_jax.core.keys import key_from_seed
 from pulsatrix_jax.core.nans import is_debugging_nans
-from pulsatrix_jax.core.types import PyTree
+from pulsatrix_jax.core.types import Metrics, PyTree
 from pulsatrix_jax.experiment import memory
-
-
-@dataclasses.dataclass(frozen=True)
-class Placement:
-    """Where a run's seeds lie. Rows past `num_seeds` repeat the last, to even out the devices."""
-
-    mesh: Mesh
-    spreads_seeds: bool
-    num_seeds: int
-
-    @classmethod
-    def choose(cls, agent: Agent, num_seeds: int) -> "Placement":
-        if agent.num_shards > 1:
-            return cls(shards.shard_mesh(agent.num_shards), False, num_seeds)
-        count = len(shards.usable_devices())
-        if jax.process_count() == 1:  # Leave out a device that would get only repeats.
-            count = math.ceil(num_seeds / math.ceil(num_seeds / count))
-        return cls(shards.device_mesh(count), count > 1, num_seeds)
-
-    def pad(self, tree: PyTree) -> PyTree:
-        extra = -self.num_seeds % self.mesh.size if self.spreads_seeds else 0
-        rows = np.arange(self.num_seeds + extra).clip(max=self.num_seeds - 1)
-        return jax.tree.map(lambda x: x[rows], tree) if extra else tree
-
-    def unpad(self, tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: x[: self.num_seeds], tree)
-
-    def over_devices(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Run `function(rows, *shared)` on each device's own seeds. They never communicate."""
-        if not self.spreads_seeds:
-            return function
-        rows = PartitionSpec(shards.DEVICE_AXIS)
-        return lambda first, *shared: jax.shard_map(
-            function,
-            mesh=self.mesh,
-            in_specs=(rows, *[PartitionSpec()] * len(shared)),
-            out_specs=rows,
-            check_vma=False,
-        )(first, *shared)
-
-    def shardings(self, agent: Agent, state: PyTree) -> PyTree:
-        """The sharding of each leaf of a state that has a row per seed; None on one device."""
-        if self.mesh.size == 1:
-            return jax.tree.map(lambda _: None, state)
-        if self.spreads_seeds:
-            is_even = len(state.key) % self.mesh.size == 0
-            specs = shards.partition_specs(0 if is_even else None)
-        else:
-            specs = shards.partition_specs(agent.shard_axes(state), leading=1)
-        return jax.tree.map(
-            lambda spec, part: jax.tree.map(lambda _: NamedSharding(self.mesh, spec), part),
-            specs,
-            state,
-        )
-
-    @property
-    def everywhere(self) -> NamedSharding | None:
-        """The sharding of a result that every process reads."""
-        return None if self.mesh.size == 1 else NamedSharding(self.mesh, PartitionSpec())
+from pulsatrix_jax.experiment.placement import Placement
 
 
 class Programs:
@@ -124,12 +62,15 @@ class Programs:
 
         return advance
 
-    def compile_evaluate(self, num_episodes: int) -> Callable[[Any], tuple[np.ndarray, Metrics]]:
-        """Start compiling `evaluate(state) -> (mean returns, scores)`."""
+    def compile_evaluate(self, num_episodes: int) -> Callable[[Any], Metrics]:
+        """Start compiling `evaluate(state)`, which gives each seed's `score_seed`."""
         function = _evaluating(num_episodes)
         jitted = jax.jit(function, static_argnums=0, out_shardings=self.placement.everywhere)
         compiled = self._compile(jitted, self._working)
         return lambda state: jax.device_get(compiled(state))
+
+    def close(self) -> None:
+        """Release what the programs hold outside JAX."""
 
     def _compile(self, jitted: Any, *examples: Any) -> Callable[..., Any]:
         """Compile `jitted(placement, agent, ...)` in a thread, while this one traces the next."""
@@ -195,11 +136,16 @@ def _update_seeds(
 
     blank = jax.tree.map(jnp.zeros_like, update.eval_shape(first, state)[1])
     state, metrics = lax.fori_loop(first, stop, lambda i, c: update(i, c[0]), (state, blank))
+    return state, *report_on(state, metrics)
+
+
+def report_on(state: Any, metrics: Metrics) -> tuple[Metrics, dict[str, Array]]:
+    """What the host reads of all seeds: their metrics, and whether their parameters are finite."""
     # NumPy's files cannot hold bfloat16.
     metrics = {
         name: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x for name, x in metrics.items()
     }
-    return state, metrics, _finite_params(state.params)
+    return metrics, _finite_params(state.params)
 
 
 def _finite_params(params: PyTree) -> dict[str, Array]:
@@ -211,10 +157,15 @@ def _finite_params(params: PyTree) -> dict[str, Array]:
     return parts
 
 
+def score_seed(state: Any, agent: Agent, num_episodes: int) -> Metrics:
+    """One seed's means over an evaluation, and the agent's own scores."""
+    episodes = play_episodes(state.key, agent, state, num_episodes)
+    return jax.tree.map(jnp.mean, episodes) | agent.scores(state)
+
+
 @functools.cache  # The same function each time, so that jit knows it.
 def _evaluating(num_episodes: int) -> Callable[..., Any]:
-    def one_seed(state: Any, agent: Agent) -> tuple[Array, Metrics]:
-        return evaluate(state.key, agent, state, num_episodes).mean(), agent.scores(state)
+    one_seed = functools.partial(score_seed, num_episodes=num_episodes)
 
     def _evaluate(placement: Placement, agent: Agent, state: Any) -> Any:
         return placement.unpad(placement.over_devices(jax.vmap(one_seed, (0, None)))(state, agent))

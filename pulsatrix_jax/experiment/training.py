@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from pulsatrix_jax.experiment.folder import RunFolder
+from pulsatrix_jax.core.processes import is_first_process, largest_of_all
 from pulsatrix_jax.experiment.interrupts import Interrupts, stop_for
-from pulsatrix_jax.experiment.processes import is_first_process, largest_of_all
 from pulsatrix_jax.experiment.programs import Programs
-from pulsatrix_jax.experiment.run import Diverged, History
+from pulsatrix_jax.experiment.run import Diverged
+from pulsatrix_jax.storage.folder import RunFolder
+from pulsatrix_jax.storage.history import History
 
 # The host looks in this often: for the bar, a row of metrics, the check for NaN and signals.
 REPORTS = 200
@@ -31,7 +32,7 @@ def train_seeds(
     folder: RunFolder | None,
     interrupts: Interrupts,
     checkpoint_every: int | None,
-    progress: bool,
+    show_bar: bool,
 ) -> Any:
     """Take `state` and `history` on to `num_updates`, and return the last state."""
     size = programs.agent.steps_per_update
@@ -43,7 +44,7 @@ def train_seeds(
         total=num_updates * size,
         unit="step",
         unit_scale=True,
-        disable=not progress,
+        disable=not show_bar,
     )
     with interrupts.deferred(), bar:
         while (first := history.num_updates) < num_updates:

@@ -5,6 +5,7 @@ own environments, are in `pulsatrix_jax.interop.gymnasium`, which needs that pac
 """
 
 from pulsatrix_jax.interop.gymnax import Gymnax
+from pulsatrix_jax.interop.hosted import Gymnasium
 from pulsatrix_jax.interop.mujoco import Brax, Playground
 
-__all__ = ["Brax", "Gymnax", "Playground"]
+__all__ = ["Brax", "Gymnasium", "Gymnax", "Playground"]

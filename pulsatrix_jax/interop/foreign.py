@@ -1,8 +1,7 @@
 """What the adapters share: finding a name in a package, and holding its environment object."""
 
 import contextlib
-import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -10,21 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.spaces import Box
-
-
-def find_name(kind: str, name: str, choices: Iterable[str]) -> str:
-    """`checks.match_name` for long lists: the error offers the closest choices, if any are."""
-    known, wanted = {checks.simplify_name(c): c for c in choices}, checks.simplify_name(name)
-    if wanted in known:
-        return known[wanted]
-    longer = [choice for choice in known if wanted and wanted in choice]
-    close = list(dict.fromkeys(longer + difflib.get_close_matches(wanted, known)))[:4]
-    if close:
-        raise ValueError(
-            f"unknown {kind} {name!r}; did you mean {' or '.join(known[c] for c in close)}?"
-        )
-    raise ValueError(f"unknown {kind} {name!r}; choose from {', '.join(known.values())}")
+from pulsatrix_jax.core.spaces import Box, Dict, Space, Tuple
+from pulsatrix_jax.core.types import PyTree
 
 
 class Source:
@@ -61,13 +47,14 @@ class Source:
     def __hash__(self) -> int:
         return hash(self._identity)
 
-    def held_data(self) -> list[Any]:
-        """The numbers and arrays that tell the object from others, beyond what `repr` shows."""
+    def settings(self) -> dict[str, Any]:
+        """What a run records: the name and options, or for an object, the data that it holds."""
         if self._by_name or self.options:
-            return []
-        attributes = sorted(getattr(self.env, "__dict__", {}).items())
-        kinds = jax.Array | np.ndarray | np.generic
-        return [x for _, x in attributes if isinstance(x, kinds) and checks.is_concrete(x)]
+            return {"name": self.name, "options": dict(self.options)}
+        held = sorted(getattr(self.env, "__dict__", {}).items())
+        kinds = int | float | str | jax.Array | np.ndarray | np.generic
+        data = {key: x for key, x in held if isinstance(x, kinds) and checks.is_concrete(x)}
+        return {"name": self.name, "attributes": data}
 
     def __repr__(self) -> str:
         options = self.options if self._by_name or self.options else _plain_attributes(self.env)
@@ -103,13 +90,37 @@ def default_promotion() -> Iterator[None]:
         yield
 
 
-def space_like(source: Source, observation: Any) -> Box:
+def space_like(source: Source, observation: Any) -> Space:
     """An unbounded space for an observation like this one: uint8 for pixels, else float32."""
+    if isinstance(observation, Mapping):
+        return Dict({key: space_like(source, part) for key, part in observation.items()})
+    if isinstance(observation, tuple | list):
+        return Tuple(tuple(space_like(source, part) for part in observation))
     if not hasattr(observation, "shape"):
         raise ValueError(
-            f"{source.name}: expected each observation to be one array, "
+            f"{source.name}: expected observations of arrays, dicts and tuples, "
             f"got a {type(observation).__name__}"
         )
     if observation.dtype == jnp.uint8:
         return Box(0, 255, observation.shape, jnp.uint8)
     return Box(-jnp.inf, jnp.inf, observation.shape)
+
+
+def conform(space: Space, observation: Any) -> PyTree:
+    """Another library's observation in the structure, shapes and dtypes of our space for it."""
+    return space.map(lambda _, part, x: jnp.asarray(x, part.dtype).reshape(part.shape), observation)
+
+
+def scalars(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """The entries of another library's `info` or `metrics` that are single numbers."""
+    kinds = int | float | jax.Array | np.ndarray | np.number | np.bool_ | jax.ShapeDtypeStruct
+    return {
+        name: x
+        for name, x in values.items()
+        if isinstance(name, str) and isinstance(x, kinds) and not np.shape(x) and _is_real(x)
+    }
+
+
+def _is_real(value: Any) -> bool:
+    dtype = getattr(value, "dtype", np.float32)
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))

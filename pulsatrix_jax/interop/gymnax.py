@@ -1,6 +1,7 @@
 """gymnax's environments as ours, for its versions 0.0.9 and 1.x."""
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -8,13 +9,16 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks, extras
-from pulsatrix_jax.core.keys import fast_key
-from pulsatrix_jax.core.spaces import Box, Discrete, Space
+from pulsatrix_jax.core.names import find_name
+from pulsatrix_jax.core.spaces import Box, Dict, Discrete, Space, Tuple
+from pulsatrix_jax.core.tuning.random import fast_key
 from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.envs.base import Environment
-from pulsatrix_jax.interop.foreign import Source, default_promotion, find_name, space_like
+from pulsatrix_jax.envs.task import Outcome
+from pulsatrix_jax.interop.foreign import Source, conform, default_promotion, scalars, space_like
 
 # In general an observation may be random, or need the action, so it is kept beside the state. These
 # games draw theirs from the state alone, which costs less than carrying the image.
@@ -35,9 +39,11 @@ class GymnaxPhysics(NamedTuple):
     """gymnax's state, and its observation unless that can be derived."""
 
     state: PyTree
-    observation: Array | None
+    observation: PyTree
     timed_out: Array | None = None
     """gymnax's own verdict, for a task that may not go by `max_steps_in_episode`."""
+    measures: dict[str, Array] | None = None
+    """The numbers in the latest step's `info`."""
 
 
 class Gymnax(Environment):
@@ -54,12 +60,23 @@ class Gymnax(Environment):
 
     @classmethod
     def names(cls) -> list[str]:
-        """The names that `make` accepts."""
+        """List the tasks.
+
+        Returns:
+            The names that `make` accepts.
+        """
         return list(extras.require("gymnax", "gymnax").registered_envs)
 
     @classmethod
     def needs_download(cls, name: str) -> bool:
-        """Whether `make(name)` would fetch files from the network."""
+        """Say whether `make` would fetch files from the network.
+
+        Args:
+            name: One of `names()`.
+
+        Returns:
+            Whether it would.
+        """
         return name == "MNISTBandit-bsuite" and len(list(_MNIST_FOLDER.glob("*-ubyte.gz"))) < 4
 
     @classmethod
@@ -71,7 +88,17 @@ class Gymnax(Environment):
         finite_horizon: bool | None = None,
         **options: Any,
     ) -> Self:
-        """Build an environment by its name, in any case. `options` go to `gymnax.make`."""
+        """Build an environment by its name.
+
+        Args:
+            name: One of `names()`, in any case.
+            max_steps: Replaces the task's time limit.
+            finite_horizon: Whether its own limit terminates. By default, true of five tasks.
+            **options: Go to `gymnax.make`.
+
+        Returns:
+            The adapter.
+        """
         name = find_name("gymnax environment", name, cls.names())
         with default_promotion(), jax.ensure_compile_time_eval():
             env, params = extras.require("gymnax", "gymnax").make(name, **options)
@@ -86,7 +113,17 @@ class Gymnax(Environment):
         max_steps: int | None = None,
         finite_horizon: bool | None = None,
     ) -> Self:
-        """Adapt an environment object, with its default `params` unless others are given."""
+        """Adapt an environment object.
+
+        Args:
+            env: A gymnax environment without gymnax's wrappers.
+            params: Its `EnvParams`; by default its own.
+            max_steps: Replaces the task's time limit.
+            finite_horizon: Whether its own limit terminates. By default, true of five tasks.
+
+        Returns:
+            The adapter.
+        """
         # gymnax's wrappers pass step_env through, so we would silently skip what they do.
         base = extras.require("gymnax.environments.environment", "gymnax").Environment
         if not isinstance(env, base):
@@ -98,27 +135,20 @@ class Gymnax(Environment):
         return cls(Source.of(env), params, finite_horizon, max_steps=max_steps)
 
     @property
-    def time_limit(self) -> Any:
+    def time_limit(self) -> int | Array | None:
         if self.max_steps is not None or self._has_horizon or self._has_own_limit:
             return self.max_steps
         return self.params.max_steps_in_episode
 
     @property
-    def observation_space(self) -> Box:
+    def observation_space(self) -> Space:
         # Unbounded, since several of gymnax's tasks declare bounds that their observations break.
         return _observation_space(self.source, *_outline(self.params, self._batch_rank))
 
     @property
     def action_space(self) -> Space:
         def read(params: PyTree) -> Space:
-            space = self.source.env.action_space(params)
-            if hasattr(space, "n"):
-                return Discrete(space.n)
-            if hasattr(space, "low"):
-                return Box(space.low, space.high, space.shape)
-            raise ValueError(
-                f"{self.source.name}: expected Discrete or Box actions, got {type(space).__name__}"
-            )
+            return _import_space(self.source, self.source.env.action_space(params))
 
         for _ in range(self._batch_rank):
             read = jax.vmap(read)
@@ -138,24 +168,24 @@ class Gymnax(Environment):
             key = fast_key(key)
         with default_promotion():
             observation, state = self.source.env.reset_env(key, self.params)
-        return self._physics(state, observation, False)
+        return self._physics(state, observation, False, dict.fromkeys(self._measure_names, 0))
 
-    def dynamics(
-        self, key: Array, physics: GymnaxPhysics, action: Array
-    ) -> tuple[GymnaxPhysics, Any, Any]:
+    def dynamics(self, key: Array, physics: GymnaxPhysics, action: PyTree) -> Outcome:
         env, params = self.source.env, self.params
-        action = action.astype(int if self.is_discrete else float)
+        action = self.action_space.map(
+            lambda _, part, x: x.astype(int if part.choices else float), action
+        )
         step = functools.partial(env.step_env, key, physics.state, action)
         with default_promotion():
             if hasattr(env, "is_truncated"):
-                observation, state, reward, terminated, _ = step(params)
+                observation, state, reward, terminated, info = step(params)
                 timed_out = env.is_truncated(state, params)
             else:
                 # Before 1.0, `done` includes the time limit. Only a step without one tells whether
                 # the task also ended there. Observations and rewards may read the limit, so they
                 # come from a step that has it; the compiler merges what the two have in common.
                 limit = jnp.maximum(params.max_steps_in_episode, physics.state.time + 1)
-                observation, _, reward, _, _ = step(params.replace(max_steps_in_episode=limit))
+                observation, _, reward, _, info = step(params.replace(max_steps_in_episode=limit))
                 endless = params.replace(max_steps_in_episode=checks.MAX_SIZE)
                 _, state, _, terminated, _ = step(endless)
                 timed_out = False
@@ -164,25 +194,37 @@ class Gymnax(Environment):
         terminated, timed_out = (jnp.reshape(x, ()).astype(bool) for x in (terminated, timed_out))
         if self._has_horizon:
             terminated, timed_out = terminated | timed_out, False
-        return self._physics(state, observation, timed_out), jnp.reshape(reward, ()), terminated
+        return (
+            self._physics(state, observation, timed_out, info),
+            jnp.reshape(reward, ()),
+            terminated,
+        )
 
-    def is_truncated(self, physics: GymnaxPhysics) -> Any:
-        return physics.timed_out if self._has_own_limit else False
+    def is_truncated(self, physics: GymnaxPhysics) -> ArrayLike:
+        return False if physics.timed_out is None else physics.timed_out
 
-    def observe(self, physics: GymnaxPhysics) -> Array:
+    def measures(self, physics: GymnaxPhysics) -> dict[str, ArrayLike]:
+        return dict(physics.measures or {})
+
+    def observe(self, physics: GymnaxPhysics) -> PyTree:
         if physics.observation is not None:
             return physics.observation
         with default_promotion():
-            return self._conform(self.source.env.get_obs(physics.state, self.params))
+            return conform(
+                self.observation_space, self.source.env.get_obs(physics.state, self.params)
+            )
 
-    def _physics(self, state: PyTree, observation: Any, timed_out: Any) -> GymnaxPhysics:
+    def _physics(self, state: PyTree, observation: Any, timed_out: Any, info: Any) -> GymnaxPhysics:
         is_game = type(self.source.env).__module__.startswith(_GAMES)
-        observation = None if is_game else self._conform(observation)
-        return GymnaxPhysics(state, observation, timed_out if self._has_own_limit else None)
+        observation = None if is_game else conform(self.observation_space, observation)
+        measures = {name: jnp.float32(info[name]) for name in self._measure_names}
+        return GymnaxPhysics(
+            state, observation, timed_out if self._has_own_limit else None, measures
+        )
 
-    def _conform(self, observation: Any) -> Array:
-        space = self.observation_space
-        return jnp.asarray(observation, space.dtype).reshape(space.shape)
+    @property
+    def _measure_names(self) -> tuple[str, ...]:
+        return _measure_names(self.source, *_outline(self.params, self._batch_rank))
 
     @property
     def _is_built_in(self) -> bool:
@@ -218,9 +260,33 @@ def _outline(params: PyTree, batch_rank: int) -> tuple[Any, tuple[Any, ...]]:
 
 
 @functools.lru_cache(maxsize=64)
-def _observation_space(source: Source, structure: Any, leaves: tuple[Any, ...]) -> Box:
+def _observation_space(source: Source, structure: Any, leaves: tuple[Any, ...]) -> Space:
     def observe(params: PyTree) -> Array:
         return source.env.reset_env(jax.random.key(0), params)[0]
 
     with default_promotion():
         return space_like(source, jax.eval_shape(observe, structure.unflatten(leaves)))
+
+
+@functools.lru_cache(maxsize=64)
+def _measure_names(source: Source, structure: Any, leaves: tuple[Any, ...]) -> tuple[str, ...]:
+    def info(params: PyTree) -> Any:
+        key, space = jax.random.key(0), _import_space(source, source.env.action_space(params))
+        state = source.env.reset_env(key, params)[1]
+        return scalars(source.env.step_env(key, state, space.sample(key), params)[4])
+
+    with default_promotion():
+        names = jax.eval_shape(info, structure.unflatten(leaves))
+    return tuple(name for name in names if name != "discount")  # That only repeats `done`.
+
+
+def _import_space(source: Source, space: Any) -> Space:
+    if hasattr(space, "n"):
+        return Discrete(space.n)
+    if hasattr(space, "low"):
+        return Box(space.low, space.high, space.shape)
+    if isinstance(parts := getattr(space, "spaces", None), Mapping):
+        return Dict({key: _import_space(source, part) for key, part in parts.items()})
+    if parts is not None:
+        return Tuple(tuple(_import_space(source, part) for part in parts))
+    raise ValueError(f"{source.name}: expected one of gymnax's spaces, got {type(space).__name__}")

@@ -9,24 +9,35 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks, extras, trees
 from pulsatrix_jax.core.keys import as_threefry
 from pulsatrix_jax.core.loops import scan
-from pulsatrix_jax.core.spaces import Box
+from pulsatrix_jax.core.names import find_name
+from pulsatrix_jax.core.spaces import Box, Space
+from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.envs.base import Environment
-from pulsatrix_jax.interop.foreign import Source, default_promotion, find_name, space_like
+from pulsatrix_jax.envs.task import Outcome
+from pulsatrix_jax.interop.foreign import Source, conform, default_promotion, scalars, space_like
 from pulsatrix_jax.interop.pruning import PrunedStep
 
 # These reuse one start, lose the final observation, merge the time limit into `done`, or batch.
 _TRAINING_WRAPPERS = ("AutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
+# Brax publishes no list. Its swimmer needs a backend that MuJoCo 4 has broken.
+_BRAX_TASKS = (
+    *("ant", "fast", "halfcheetah", "hopper", "humanoid", "humanoidstandup"),
+    *("inverted_pendulum", "inverted_double_pendulum", "pusher", "reacher", "walker2d"),
+)
 
 
 class MujocoPhysics(NamedTuple):
     """The arrays of the package's state that later steps read, by path, and the observation."""
 
     state: dict[str, Array]
-    observation: Array
+    observation: PyTree
+    measures: dict[str, Array]
+    """The sum over the episode of each number in the task's `metrics`, as Brax reports them."""
 
 
 class MujocoTask(Environment):
@@ -34,11 +45,11 @@ class MujocoTask(Environment):
 
     Actions lie in [-1, 1]. Each is held for `action_repeat` steps of the task, whose rewards add
     up, and which count as one towards `max_steps`. Where observations are a dict,
-    `observation_key` chooses the entry.
+    `observation_key` chooses the entry, and None gives them whole.
     """
 
     source: Source = struct.field(pytree_node=False)
-    observation_key: str = struct.field(pytree_node=False, default="state")
+    observation_key: str | None = struct.field(pytree_node=False, default="state")
     action_repeat: int = struct.field(pytree_node=False, default=1)
 
     def __post_init__(self) -> None:
@@ -46,7 +57,14 @@ class MujocoTask(Environment):
 
     @classmethod
     def needs_download(cls, name: str) -> bool:
-        """Whether `make(name)` would fetch files from the network."""
+        """Say whether `make` would fetch files from the network.
+
+        Args:
+            name: One of `names()`.
+
+        Returns:
+            Whether it would.
+        """
         return False
 
     @property
@@ -54,7 +72,7 @@ class MujocoTask(Environment):
         return True  # CheetahRun's lets the body settle for 200 steps.
 
     @property
-    def observation_space(self) -> Box:
+    def observation_space(self) -> Space:
         return self._simulator.observation_space
 
     @property
@@ -65,9 +83,7 @@ class MujocoTask(Environment):
         with default_promotion():
             return self._simulator.reset(key)
 
-    def dynamics(
-        self, key: Array, physics: MujocoPhysics, action: Array
-    ) -> tuple[MujocoPhysics, Any, Any]:
+    def dynamics(self, key: Array, physics: MujocoPhysics, action: Array) -> Outcome:
         def repeat(before: Any, _: Array) -> Any:
             physics, reward, terminated = self._simulator.step(before[0], action)
             return trees.where(before[2], before, (physics, before[1] + reward, terminated)), None
@@ -78,7 +94,10 @@ class MujocoTask(Environment):
             start = physics, jnp.float32(0), jnp.asarray(False)
             return scan(repeat, start, jnp.arange(self.action_repeat))[0]
 
-    def observe(self, physics: MujocoPhysics) -> Array:
+    def measures(self, physics: MujocoPhysics) -> dict[str, ArrayLike]:
+        return dict(physics.measures)
+
+    def observe(self, physics: MujocoPhysics) -> PyTree:
         return physics.observation
 
     @property
@@ -91,7 +110,11 @@ class Playground(MujocoTask):
 
     @classmethod
     def names(cls) -> list[str]:
-        """The names that `make` accepts."""
+        """List the tasks.
+
+        Returns:
+            The names that `make` accepts.
+        """
         return list(extras.require("mujoco_playground", "playground").registry.ALL_ENVS)
 
     @classmethod
@@ -106,12 +129,19 @@ class Playground(MujocoTask):
         name: str,
         *,
         max_steps: int | None = None,
-        observation_key: str = "state",
+        observation_key: str | None = "state",
         **options: Any,
     ) -> Self:
-        """Build a task by its name, in any case. `options` override entries of its config.
+        """Build a task by its name, on MJX's JAX physics.
 
-        The time limit and `action_repeat` come from the config, and the physics is MJX's JAX one.
+        Args:
+            name: One of `names()`, in any case.
+            max_steps: Replaces the time limit of the task's config.
+            observation_key: The entry of a dict of observations to give, or None for all of them.
+            **options: Override entries of its config, such as `action_repeat`.
+
+        Returns:
+            The adapter.
         """
         registry = extras.require("mujoco_playground", "playground").registry
         name, options = find_name("Playground task", name, cls.names()), {"impl": "jax"} | options
@@ -128,9 +158,15 @@ class Playground(MujocoTask):
 
     @classmethod
     def wrap(cls, env: Any, **fields: Any) -> Self:
-        """Adapt an `MjxEnv` without training wrappers. `fields` are those of `MujocoTask`.
+        """Adapt a task object.
 
-        `max_steps` and `action_repeat` default to what the task's config says, as in `make`.
+        Args:
+            env: An `MjxEnv` without training wrappers.
+            **fields: `observation_key`, `max_steps` and `action_repeat`. The last two default to
+                what the task's config says.
+
+        Returns:
+            The adapter.
         """
         _check_raw(env, extras.require("mujoco_playground", "playground").MjxEnv)
         _check_impl(env.mjx_model.impl.value)
@@ -146,24 +182,50 @@ class Brax(MujocoTask):
 
     @classmethod
     def names(cls) -> list[str]:
-        """The names that `make` accepts."""
-        # Brax has no public list. Its swimmer needs a backend that MuJoCo 4 has broken.
-        return [name for name in extras.require("brax.envs", "brax")._envs if name != "swimmer"]
+        """List the tasks.
+
+        Returns:
+            The names that `make` accepts.
+        """
+        extras.require("brax.envs", "brax")
+        return list(_BRAX_TASKS)
 
     @classmethod
     def make(cls, name: str, *, max_steps: int | None = 1000, **options: Any) -> Self:
-        """Build a task by its name, in any case. `options` go to its constructor.
+        """Build a task by its name.
 
-        `backend` defaults to "mjx", the only one that steps beside MuJoCo 4.
+        Args:
+            name: One of `names()`, in any case, or one that you have registered with Brax.
+            max_steps: The time limit.
+            **options: Go to its constructor. `backend` defaults to "mjx", the only one that steps
+                beside MuJoCo 4.
+
+        Returns:
+            The adapter.
         """
-        name, options = find_name("Brax task", name, cls.names()), {"backend": "mjx"} | options
+        build, options = (
+            extras.require("brax.envs", "brax").get_environment,
+            {"backend": "mjx"} | options,
+        )
         with default_promotion(), jax.ensure_compile_time_eval():
-            env = extras.require("brax.envs", "brax").get_environment(name, **options)
+            try:
+                env = build(name, **options)  # It may be one that the user has registered.
+            except KeyError:
+                env = build(name := find_name("Brax task", name, cls.names()), **options)
         return cls(Source.of(env, name, options), max_steps=max_steps)
 
     @classmethod
     def wrap(cls, env: Any, *, max_steps: int | None = 1000, **fields: Any) -> Self:
-        """Adapt a Brax `Env` without training wrappers. `fields` are those of `MujocoTask`."""
+        """Adapt a task object.
+
+        Args:
+            env: A Brax `Env` without training wrappers.
+            max_steps: The time limit.
+            **fields: `observation_key` and `action_repeat`.
+
+        Returns:
+            The adapter.
+        """
         _check_raw(env, extras.require("brax.envs", "brax").Env)
         return cls(Source.of(env), max_steps=max_steps, **fields)
 
@@ -208,7 +270,7 @@ def _precisely(function: Callable[..., Any]) -> Callable[..., Any]:
 class _Simulator:
     """A task's raw functions on `MujocoPhysics`."""
 
-    def __init__(self, source: Source, observation_key: str) -> None:
+    def __init__(self, source: Source, observation_key: str | None) -> None:
         self._source, self._observation_key = source, observation_key
         self._reset = jax.jit(_precisely(source.env.reset))
         with default_promotion():
@@ -217,31 +279,42 @@ class _Simulator:
 
     def reset(self, key: Array) -> MujocoPhysics:
         state = self._reset(as_threefry(key))  # A task may keep it in its state.
-        return MujocoPhysics(self._step.prune(state), self._observe(state))
+        return MujocoPhysics(
+            self._step.prune(state),
+            self._observe(state),
+            jax.tree.map(jnp.zeros_like, self._measure(state)),
+        )
 
     def step(self, physics: MujocoPhysics, action: Array) -> tuple[MujocoPhysics, Array, Array]:
-        state, (observation, reward, done) = self._step(physics.state, action.astype(float))
-        return MujocoPhysics(state, observation), reward, done
+        state, (observation, measures, reward, done) = self._step(
+            physics.state, action.astype(float)
+        )
+        measures = jax.tree.map(jnp.add, physics.measures, measures)
+        return MujocoPhysics(state, observation, measures), reward, done
 
     @functools.cached_property
     def _step(self) -> PrunedStep:
         def step(state: Any, action: Array) -> Any:
             state = _precisely(self._source.env.step)(state, action)
-            return state, (self._observe(state), jnp.float32(state.reward), jnp.bool_(state.done))
+            reward, done = jnp.float32(state.reward), jnp.bool_(state.done)
+            return state, (self._observe(state), self._measure(state), reward, done)
 
         action = jax.ShapeDtypeStruct((self._source.env.action_size,), jnp.result_type(float))
         return PrunedStep(step, self._example, action)
 
-    def _observe(self, state: Any) -> Array:
-        return jnp.asarray(self._choose(state.obs), self.observation_space.dtype)
+    def _observe(self, state: Any) -> PyTree:
+        return conform(self.observation_space, self._choose(state.obs))
+
+    def _measure(self, state: Any) -> dict[str, Array]:
+        return {name: jnp.float32(state.metrics[name]) for name in scalars(self._example.metrics)}
 
     def _choose(self, observation: Any) -> Any:
-        if not isinstance(observation, Mapping):
+        if self._observation_key is None or not isinstance(observation, Mapping):
             return observation
         return observation[find_name("observation_key", self._observation_key, observation)]
 
 
 @functools.lru_cache(maxsize=64)
-def _simulator(source: Source, observation_key: str, float_dtype: Any) -> _Simulator:
+def _simulator(source: Source, observation_key: str | None, float_dtype: Any) -> _Simulator:
     """One per task and setting of x64, since tracing MuJoCo takes seconds."""
     return _Simulator(source, observation_key)

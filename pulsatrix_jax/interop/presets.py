@@ -1,15 +1,20 @@
 """Presets for the command's names of environments: ours, and others' as `package:name`."""
 
+from typing import Any
+
 from pulsatrix_jax.agents import presets as built_in
-from pulsatrix_jax.agents.convolution import ConvNet
 from pulsatrix_jax.agents.presets import AGENTS, Preset, Settings
 from pulsatrix_jax.core.checks import match_name
-from pulsatrix_jax.envs.base import Environment
-from pulsatrix_jax.interop.foreign import find_name
+from pulsatrix_jax.core.names import find_name
+from pulsatrix_jax.envs.base import Environment, check_fields
 from pulsatrix_jax.interop.gymnax import Gymnax
+from pulsatrix_jax.interop.hosted import Gymnasium
 from pulsatrix_jax.interop.mujoco import Brax, Playground
+from pulsatrix_jax.networks.convolution import ConvNet
+from pulsatrix_jax.networks.encoder import is_image
 
-ADAPTERS: dict[str, type[Gymnax] | type[Playground] | type[Brax]] = {
+ADAPTERS: dict[str, Any] = {
+    "gymnasium": Gymnasium,
     "gymnax": Gymnax,
     "playground": Playground,
     "brax": Brax,
@@ -61,8 +66,11 @@ IMAGE_SETTINGS: dict[str, tuple[int, Settings]] = {
             "exploration_steps": 100_000,
         },
     ),
+    "sac": (300_000, {"learning_rate": 5e-4, "anneal": 1.0, "n_step": 3, "num_envs": 8}),
     "impala": (5_000_000, {"learning_rate": 2e-3, "anneal": 1.0, "normalize_rewards": True}),
 }
+# (agent, task) -> the same, where a task has been tuned for
+TASK_SETTINGS: dict[tuple[str, str], tuple[int, Settings]] = {}
 
 
 def pair_names(agent: str, env: str) -> tuple[str, str]:
@@ -71,21 +79,33 @@ def pair_names(agent: str, env: str) -> tuple[str, str]:
 
 
 def preset(agent: str, env: str) -> Preset:
-    """Return `(agent, total_steps)` for a pair of names. Images get a `ConvNet`.
+    """Give the settings that the command uses for a pair.
 
-    Other packages' tasks share one preset per agent and kind of observation, as a starting point.
+    Most of other packages' tasks share one preset per agent and kind of observation.
+
+    Args:
+        agent: A name such as "ppo".
+        env: One of ours, or a name such as "gymnasium:LunarLander-v3".
+
+    Returns:
+        `(agent, total_steps)`.
     """
     if ":" not in env:
         return built_in.preset(agent, env)
-    agent, _, task = _resolve(agent, env)
-    if not (_has_images(task) and agent in IMAGE_SETTINGS):
-        total_steps, settings = VECTOR_SETTINGS[agent]
-        return Preset(AGENTS[agent](task, **settings), total_steps)
-    total_steps, settings = IMAGE_SETTINGS[agent]
-    networks: Settings = {"network": ConvNet(task.action_dim)}
-    if agent != "dqn":
-        networks = {"actor": ConvNet(task.action_dim, output_gain=0.01), "critic": ConvNet(1)}
-    return Preset(AGENTS[agent](task, **settings, **networks), total_steps)
+    agent, env, task = _resolve(agent, env)
+    has_images = any(map(is_image, task.observation_space.parts))
+    general = IMAGE_SETTINGS if has_images else VECTOR_SETTINGS
+    total_steps, settings = TASK_SETTINGS.get((agent, env)) or general[agent]
+    if has_images and isinstance(task, Gymnax):
+        settings = settings | _small_networks(agent, task)
+    return Preset(AGENTS[agent](task, **settings), total_steps)
+
+
+def _small_networks(agent: str, task: Environment) -> Settings:
+    """MinAtar's own architecture, which is cheaper than the default."""
+    if agent == "dqn":
+        return {"network": ConvNet(task.action_dim)}
+    return {"actor": ConvNet(task.action_dim, output_gain=0.01), "critic": ConvNet(1)}
 
 
 def _resolve(agent: str, env: str) -> tuple[str, str, Environment]:
@@ -96,14 +116,18 @@ def _resolve(agent: str, env: str) -> tuple[str, str, Environment]:
         task = ADAPTERS[package].make(name)
     except ModuleNotFoundError as error:
         raise ValueError(f"{env}: {error}") from error
-    env = f"{package}:{task.source.name}"
-    unsuitable = "sac" if task.is_discrete else "dqn"
-    suitable = [name for name in VECTOR_SETTINGS if name != unsuitable]
+    module, colon, _ = name.rpartition(":")
+    env = f"{package}:{module}{colon}{task.source.name}"
+    suitable = [name for name in VECTOR_SETTINGS if _suits(name, task)]
     if agent not in suitable:
         raise ValueError(f"{agent} does not suit {env}; choose from {', '.join(suitable)}")
     return agent, env, task
 
 
-def _has_images(env: Environment) -> bool:
-    shape = env.observation_space.shape
-    return len(shape) == 3 and min(shape[:2]) >= 3
+def _suits(agent: str, task: Environment) -> bool:
+    check_fields(task)
+    try:
+        AGENTS[agent](task, **VECTOR_SETTINGS[agent][1]).check()
+    except ValueError:
+        return False
+    return True

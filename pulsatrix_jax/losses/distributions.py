@@ -13,33 +13,34 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.keys import fast_draw
 from pulsatrix_jax.core.nans import nan_unless
 from pulsatrix_jax.core.nodes import Polymorphic
-from pulsatrix_jax.core.reductions import max_last, min_last, sum_last
 from pulsatrix_jax.core.trees import widen
+from pulsatrix_jax.core.tuning.random import fast_sample
+from pulsatrix_jax.core.tuning.reductions import max_last, min_last, sum_last
+from pulsatrix_jax.core.types import PyTree
 
 
 class Distribution(Polymorphic, abc.ABC):
     """A batch of distributions over actions."""
 
     @abc.abstractmethod
-    def noise(self, key: Array) -> Array:
+    def noise(self, key: Array) -> PyTree:
         """Draw the randomness of one sample. Only the distribution's shape matters."""
 
     @abc.abstractmethod
-    def sample_from(self, noise: Array) -> Array:
+    def sample_from(self, noise: PyTree) -> PyTree:
         """Turn `noise` into actions."""
 
     @abc.abstractmethod
-    def mode(self) -> Array:
+    def mode(self) -> PyTree:
         """The greedy actions."""
 
     @abc.abstractmethod
-    def log_prob(self, actions: Any) -> Array:
+    def log_prob(self, actions: PyTree) -> Array:
         """The log-probability, or log-density, of each action."""
 
-    def sample(self, key: Array) -> Array:
+    def sample(self, key: Array) -> PyTree:
         """Draw one action from each distribution."""
         return self.sample_from(self.noise(key))
 
@@ -65,7 +66,7 @@ class Categorical(Distribution):
         return jnp.exp(self.log_probs)
 
     def noise(self, key: Array) -> Array:
-        return fast_draw(jax.random.gumbel, key, jnp.shape(self.logits), jnp.float32)
+        return fast_sample(jax.random.gumbel, key, jnp.shape(self.logits), jnp.float32)
 
     def sample_from(self, noise: Array) -> Array:
         return _best(_perturbed(self._shifted(), noise))
@@ -129,7 +130,7 @@ class Gaussian(Distribution):
     log_std: Array
 
     def noise(self, key: Array) -> Array:
-        return fast_draw(jax.random.normal, key, jnp.shape(self.mean), widen(self.mean).dtype)
+        return fast_sample(jax.random.normal, key, jnp.shape(self.mean), widen(self.mean).dtype)
 
     def sample_from(self, noise: Array) -> Array:
         return widen(self.mean) + jnp.exp(self._log_std()) * widen(noise)

@@ -11,9 +11,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.trees import widen
+from pulsatrix_jax.core.trees import following, widen
 from pulsatrix_jax.losses.inputs import aligned
-from pulsatrix_jax.returns.recurrence import following, solve
+from pulsatrix_jax.returns.recurrence import solve
 
 
 def trajectory_balance_loss(

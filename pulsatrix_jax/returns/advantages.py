@@ -12,8 +12,7 @@ from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.moments import centre
-from pulsatrix_jax.core.trees import widen
-from pulsatrix_jax.returns.recurrence import following
+from pulsatrix_jax.core.trees import following, widen
 from pulsatrix_jax.returns.steps import Steps, estimate, importance_ratio, td_error
 
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.returns.recurrence import following, solve
+from pulsatrix_jax.core.trees import following
+from pulsatrix_jax.returns.recurrence import solve
 
 R = TypeVar("R")
 

@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.fusion import materialize
 from pulsatrix_jax.core.loops import scan
-from pulsatrix_jax.core.reductions import max_last
-from pulsatrix_jax.returns.recurrence import following
+from pulsatrix_jax.core.trees import following
+from pulsatrix_jax.core.tuning.fusion import materialize
+from pulsatrix_jax.core.tuning.reductions import max_last
 from pulsatrix_jax.returns.steps import Steps, estimate, importance_ratio, td_error
 
 

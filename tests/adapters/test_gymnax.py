@@ -113,7 +113,7 @@ class Walk(environment.Environment):
     def step_env(self, key, state, action, params):
         state = environment.EnvState(state.time + 1)
         done = state.time >= (99 if IS_NEW else 4)
-        return jnp.full(1, state.time), state, 1.0, done, {}
+        return jnp.full(1, state.time, float), state, 1.0, done, {}
 
     def action_space(self, params):
         return spaces.Discrete(2)

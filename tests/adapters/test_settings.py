@@ -3,10 +3,10 @@ import json
 import gymnax
 import pytest
 
-from pulsatrix_jax.experiment.rebuilding import build_from_settings
-from pulsatrix_jax.experiment.settings import describe_settings
 from pulsatrix_jax.interop import Gymnax
 from pulsatrix_jax.interop.presets import preset
+from pulsatrix_jax.storage.rebuilding import build_from_settings
+from pulsatrix_jax.storage.settings import describe_settings
 
 
 @pytest.mark.parametrize(

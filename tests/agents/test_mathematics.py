@@ -307,7 +307,6 @@ def test_sac(n_step):
     state = state.replace(target_params=shaken(state.params["critics"], 1))
     after, metrics, columns = recorded_step(agent, state)
     steps = as_transitions(columns)
-    steps = steps.replace(action=steps.action / 2)
     normalizer = state.normalizer.update(steps, agent.gamma)
 
     def sample(actor, observations, normalizer=normalizer):
@@ -333,7 +332,9 @@ def test_sac(n_step):
         target += 0.9 ** real.sum(1) * ~last.terminated * soft_value
 
         def q_loss(critics):
-            return ((q(critics, first.observation, first.action) - target) ** 2 / 2).sum(0).mean()
+            return (
+                ((q(critics, first.observation, first.action / 2) - target) ** 2 / 2).sum(0).mean()
+            )
 
         def policy_loss(actor):
             actions, log_probs = sample(actor, first.observation)
@@ -352,7 +353,7 @@ def test_sac(n_step):
         return params, moments, targets, windows, terms
 
     act = functools.partial(sample, state.params["actor"], normalizer=state.normalizer)
-    assert_close(steps.action, jax.vmap(act)(steps.observation)[0], 1e-4)
+    assert_close(steps.action / 2, jax.vmap(act)(steps.observation)[0], 1e-4)
     windows = state.buffer.add(steps).replace(view=pj.Window(n_step))
     *carry, first = learn(state.params, state.optimizer_state, state.target_params, windows)
     params, moments, targets, _, second = learn(*carry)

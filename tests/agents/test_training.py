@@ -4,12 +4,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import pulsatrix_jax as pj
 from pulsatrix_jax.agents import presets
-from pulsatrix_jax.agents.networks import orthogonal
 from pulsatrix_jax.envs.registry import ENVIRONMENTS
+from pulsatrix_jax.networks.initializers import orthogonal
 from tests.helpers import assert_close, row
 
 SMALL = {"hidden_sizes": (8,), "num_envs": 2, "num_steps": 8}
@@ -133,10 +134,10 @@ def test_every_suitable_pair_has_a_preset():
                     kind(pj.make(env)).check()
 
 
-class WithBatchNorm(nn.Module):
+class WithCounter(nn.Module):
     @nn.compact
     def __call__(self, x):
-        return nn.BatchNorm(use_running_average=True)(nn.Dense(2)(x))
+        return nn.Dense(2)(x) + self.variable("counts", "calls", jnp.int32, 0).value
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,8 @@ class WithBatchNorm(nn.Module):
         ({"num_envs": 0}, 1e4, "num_envs"),
         ({}, 10, "total_steps"),
         ({"actor": nn.Dense(3)}, 1e4, r"output of Dense: expected shape \(8, 2\)"),
-        ({"actor": WithBatchNorm()}, 1e4, "only params"),
+        ({"actor": WithCounter()}, 1e4, "floats, got int32 at .*calls"),
+        ({"optimizer": optax.adam(0.1)}, 1e4, "function from a learning rate"),
     ],
 )
 def test_bad_settings_are_named(settings, total_steps, message, key):

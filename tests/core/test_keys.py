@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import pulsatrix_jax as pj
-from pulsatrix_jax.core.keys import few_uniforms, random_indices, random_permutations
+from pulsatrix_jax.core.tuning.random import few_uniforms, random_indices, random_permutations
 
 
 @given(st.integers(0, 2**32 - 1))

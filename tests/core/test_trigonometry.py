@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pulsatrix_jax.core.trigonometry import cos, sin, sin_cos
+from pulsatrix_jax.core.tuning.trigonometry import cos, sin, sin_cos
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1e-3, 1, 10, 1e4, 1e6, 1e30])

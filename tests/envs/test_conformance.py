@@ -60,7 +60,7 @@ FAULTS = {
         "observe": lambda s, x: jnp.array([300], jnp.int32),
     },
     "at most high": {"observation_space": pj.Box(9.0, 0.0, 1)},
-    "Box or Discrete": {"action_space": 2},
+    "gives a pj.Box": {"action_space": 2},
     "pytree_node=False": {"__annotations__": {"mode": str}, "mode": "easy"},
     "cannot be hashed": {
         "__annotations__": {"sizes": list},

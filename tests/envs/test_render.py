@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import pulsatrix_jax as pj
-from pulsatrix_jax.envs import scenes
 from pulsatrix_jax.envs.canvas import Canvas
+from pulsatrix_jax.envs.tasks import scenes
 from tests.helpers import row
 
 

@@ -1,5 +1,4 @@
 import functools
-import importlib
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +45,7 @@ def test_successors_are_true_and_every_start_is_fresh(key):
 def test_chunks_and_unrolling_change_nothing(monkeypatch):
     expected = play(pj.CartPole(max_steps=5), 2, 12)
     assert_close(play(pj.CartPole(max_steps=5), 2, 12, unroll=4), expected)
-    monkeypatch.setattr(importlib.import_module("pulsatrix_jax.envs.rollout"), "CHUNK_NUMBERS", 60)
+    monkeypatch.setattr("pulsatrix_jax.core.tuning.drawing_ahead.CHUNK_NUMBERS", 60)
     assert_close(play(pj.CartPole(max_steps=5), 2, 12), expected)
 
 
@@ -195,5 +194,5 @@ def test_a_wide_batch_draws_the_same_noise_in_its_loop(key, monkeypatch):
     envs = pj.VectorEnv(pj.CartPole(max_steps=3), 4)
     arguments = key, envs, envs.reset(key)[0], random_policy(envs), 8
     ahead = pj.rollout(*arguments)
-    monkeypatch.setattr("pulsatrix_jax.envs.rollout.CPU_WIDE_NUMBERS", 1)
+    monkeypatch.setattr("pulsatrix_jax.core.tuning.drawing_ahead.CPU_WIDE_NUMBERS", 1)
     assert_close(pj.rollout(*arguments), ahead)

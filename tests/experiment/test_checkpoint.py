@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import pulsatrix_jax as pj
 from pulsatrix_jax.buffers import packing, sum_tree
-from pulsatrix_jax.experiment import files, storage
+from pulsatrix_jax.storage import files, pieces
 from tests.helpers import assert_same, numbered, plain
 from tests.test_contract import REPLAY, SUBJECTS
 
@@ -56,16 +56,16 @@ def test_vmapped_buffers_come_back_whole_or_in_pieces(name, tmp_path, monkeypatc
     pj.save(tmp_path, state)
     assert_same(pj.load(tmp_path, like), state)
     if name != "rollout":
-        monkeypatch.setattr(storage, "PART_BYTES", state.nbytes // 4)
-        monkeypatch.setattr(storage, "MIN_CUT_BYTES", 100)
+        monkeypatch.setattr(pieces, "PART_BYTES", state.nbytes // 4)
+        monkeypatch.setattr(pieces, "MIN_CUT_BYTES", 100)
         pj.save(tmp_path, state)
         assert list(tmp_path.glob("data-*/2"))
         assert_same(pj.load(tmp_path, like), state)
 
 
 def test_pieces_load_into_numpy_with_all_their_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "PART_BYTES", 50)
-    monkeypatch.setattr(storage, "MIN_CUT_BYTES", 1)
+    monkeypatch.setattr(pieces, "PART_BYTES", 50)
+    monkeypatch.setattr(pieces, "MIN_CUT_BYTES", 1)
     values = np.arange(14).reshape(2, 7) + 2**40
     with jax.enable_x64(True):
         pj.save(tmp_path, jnp.asarray(values))
@@ -121,8 +121,8 @@ def test_the_layout_in_memory_may_change(tmp_path, monkeypatch, key):
 
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 def test_four_seeds_saved_on_two_devices_load_on_one_and_back(axis_type, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "PART_BYTES", 500)
-    monkeypatch.setattr(storage, "MIN_CUT_BYTES", 100)
+    monkeypatch.setattr(pieces, "PART_BYTES", 500)
+    monkeypatch.setattr(pieces, "MIN_CUT_BYTES", 100)
 
     def build(seed):
         buffer = pj.ReplayBuffer.like(numbered(0), 9, seed)
@@ -194,7 +194,7 @@ def test_data_whose_manifest_is_lost_is_kept(saved):
 
 def test_a_first_save_that_fails_can_be_repeated(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(storage, "write_blocks", lambda *_: 1 / 0)
+        patch.setattr(pieces, "write_blocks", lambda *_: 1 / 0)
         pj.save(tmp_path, np.array([2**40]))
     with pytest.raises(FileNotFoundError, match="no save has finished"):
         pj.load(tmp_path, np.array([0]))
@@ -215,7 +215,7 @@ def test_a_newer_checkpoint_is_neither_read_nor_replaced(saved):
 
 @pytest.mark.parametrize("step", ["arrays", "manifest"])
 def test_a_failed_write_leaves_the_previous_checkpoint(step, saved, monkeypatch):
-    write_blocks, replace = storage.write_blocks, os.replace
+    write_blocks, replace = pieces.write_blocks, os.replace
 
     def fail(*arguments):
         if step == "arrays":
@@ -225,7 +225,7 @@ def test_a_failed_write_leaves_the_previous_checkpoint(step, saved, monkeypatch)
         raise OSError("No space left on device")
 
     before = snapshot(saved)
-    monkeypatch.setattr(*((storage, "write_blocks") if step == "arrays" else (os, "replace")), fail)
+    monkeypatch.setattr(*((pieces, "write_blocks") if step == "arrays" else (os, "replace")), fail)
     with pytest.raises(OSError, match="No space"):
         pj.save(saved, holding(5))
     assert snapshot(saved) == before
@@ -244,9 +244,9 @@ def test_a_load_outlives_a_save_that_overtakes_it(saved, monkeypatch):
     def overtaken(*arguments):
         monkeypatch.undo()
         pj.save(saved, holding(5))
-        return storage.read_blocks(*arguments)
+        return pieces.read_blocks(*arguments)
 
-    monkeypatch.setattr(storage, "read_blocks", overtaken)
+    monkeypatch.setattr(pieces, "read_blocks", overtaken)
     assert_same(pj.load(saved, holding(0)), holding(5))
 
 

@@ -14,8 +14,8 @@ import pytest
 
 import pulsatrix_jax as pj
 from pulsatrix_jax.cli import main
-from pulsatrix_jax.experiment import files, storage
-from pulsatrix_jax.experiment.folder import RunFolder
+from pulsatrix_jax.storage import files, pieces
+from pulsatrix_jax.storage.folder import RunFolder
 from tests.experiment.test_checkpoint import snapshot
 
 TINY = ["--num-envs", "2", "--num-steps", "2", "--hidden-sizes", "2", "--num-epochs", "1"]
@@ -38,13 +38,13 @@ def test_any_legal_path_makes_a_round_trip(name, tmp_path, monkeypatch):
 
 def test_a_save_that_would_not_load_replaces_nothing(tmp_path, monkeypatch):
     pj.save(tmp_path, np.arange(2))
-    write = storage.write_part
+    write = pieces.write_part
 
     def write_badly(path, arrays):
         write(path, arrays)
         shutil.rmtree(path / "d")
 
-    monkeypatch.setattr(storage, "write_part", write_badly)
+    monkeypatch.setattr(pieces, "write_part", write_badly)
     with pytest.raises(OSError, match="could not save"):
         pj.save(tmp_path, np.ones(2, int))
     assert pj.load(tmp_path, np.arange(2)).tolist() == [0, 1]
@@ -134,7 +134,7 @@ def test_a_full_disk_gets_one_line_and_keeps_the_checkpoint(out, monkeypatch, ca
     def full(*_):
         raise ValueError("RESOURCE_EXHAUSTED: Failed writing [OS error 28: ENOSPC]\n" + "x" * 999)
 
-    monkeypatch.setattr(storage, "write_part", full)
+    monkeypatch.setattr(pieces, "write_part", full)
     before = snapshot(out / "checkpoint")
     assert main([*TRAIN, "--total-steps", "16", "--out", str(out)]) == 2
     assert capsys.readouterr().err.endswith("checkpoint': No space left on device\n")
@@ -155,7 +155,7 @@ def test_a_full_disk_gets_one_line_and_keeps_the_checkpoint(out, monkeypatch, ca
         (lambda plan: plan["settings"].update(gamma="high"), "gamma: expected numbers"),
         (lambda plan: plan["settings"].update(gamma=None), "gamma: expected numbers"),
         (lambda plan: plan["settings"].update(actor=3), "expected a flax.linen.Module"),
-        (lambda plan: plan["settings"]["env"].update(source="x()"), "uses x()"),
+        (lambda plan: plan["settings"]["env"].update(source="x()"), "uses x,"),
         (lambda plan: plan.update(settings={}), "uses a mapping"),
     ],
 )

@@ -9,8 +9,8 @@ from flax import struct
 from PIL import Image, ImageSequence
 
 import pulsatrix_jax as pj
-from pulsatrix_jax.experiment import animation, plots
-from pulsatrix_jax.experiment.display import run_html
+from pulsatrix_jax.pictures import animation, plots
+from pulsatrix_jax.pictures.run_html import run_html
 
 INSTALL = r'pip install "pulsatrix-jax\[plot\]"'
 

@@ -11,11 +11,12 @@ import optax
 import pytest
 
 import pulsatrix_jax as pj
-from pulsatrix_jax.experiment import files, training
-from pulsatrix_jax.experiment.folder import RunFolder
-from pulsatrix_jax.experiment.rebuilding import build_from_settings
-from pulsatrix_jax.experiment.settings import describe_settings
+from pulsatrix_jax.experiment import training
 from pulsatrix_jax.interop.presets import preset
+from pulsatrix_jax.storage import files
+from pulsatrix_jax.storage.folder import RunFolder
+from pulsatrix_jax.storage.rebuilding import build_from_settings
+from pulsatrix_jax.storage.settings import describe_settings
 from tests.experiment.test_checkpoint import snapshot
 from tests.helpers import assert_same
 
@@ -195,9 +196,9 @@ def test_what_a_function_closes_over_is_a_setting():
     for saved, function in zip(described, functions(), strict=True):
         assert describe_settings(pj.agents.MLP(1, activation=function), saved) == saved
     assert describe_settings([nn.relu, jax.numpy.tanh, nn.leaky_relu]) == [
-        "relu",
-        "tanh",
-        "leaky_relu",
+        "jax.relu",
+        "jax.tanh",
+        "jax.leaky_relu",
     ]
 
 
@@ -214,14 +215,33 @@ def test_settings_build_the_same_agent_again():
         preset(agent, env)[0] for agent, envs in pj.agents.presets.SETTINGS.items() for env in envs
     ]
     agents += [pj.agents.PPO(env, max_grad_norm=float("inf"), critic=pj.agents.MLP(1, (3,)))]
+    agents += [AGENT.replace(optimizer=optax.adamw, network=pj.agents.MLP(2, activation=nn.gelu))]
     for agent in agents:
         stored = json.loads(json.dumps(describe_settings(agent), allow_nan=False))
         assert build_from_settings(stored) == agent
 
 
-@pytest.mark.parametrize("network", [nn.Dense(2), pj.agents.MLP(2, activation=nn.gelu)])
+def gelu(x):
+    return x
+
+
+@pytest.mark.parametrize("network", [nn.Dense(2), pj.agents.MLP(2, activation=gelu)])
 def test_a_network_of_ones_own_must_be_passed(network):
     settings = describe_settings(AGENT.replace(network=network))
     assert "0x" not in json.dumps(settings)
     with pytest.raises(ValueError, match=r"uses (external Dense|gelu).*pass the agent"):
         build_from_settings(settings)
+
+
+def test_a_dataset_among_the_settings_is_recorded_by_shape_and_hash():
+    class Offline(pj.agents.PPO):
+        data: object = None
+
+    def record(data):
+        return json.dumps(describe_settings(Offline(pj.CartPole(), data=data)))
+
+    data = np.zeros((5000, 10), np.float32)
+    changed = np.where(np.arange(5000)[:, None] == 2500, 1, data)
+    assert '"shape": [5000, 10]' in record(data) and record(data) == record(jax.numpy.array(data))
+    texts = [record(x) for x in (data, changed, data.tolist(), changed.tolist())]
+    assert len(set(texts)) == 4 and max(map(len, texts)) < 1500

@@ -15,7 +15,7 @@ import pytest
 
 import pulsatrix_jax as pj
 from pulsatrix_jax.agents import DQN, IMPALA, PPO, SAC, GFlowNet
-from pulsatrix_jax.experiment.checkpoint import VERSION
+from pulsatrix_jax.storage.checkpoint import VERSION
 from tests.helpers import assert_close, numbered, plain
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

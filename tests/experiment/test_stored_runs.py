@@ -15,8 +15,9 @@ import pytest
 
 import pulsatrix_jax as pj
 from pulsatrix_jax.agents import DQN, IMPALA, MLP, PPO, SAC
+from pulsatrix_jax.storage.migrations.states import as_stored
 from tests.experiment.test_stored import FIXTURES, numbers
-from tests.helpers import assert_close, row
+from tests.helpers import assert_close, assert_same, random_policy, row
 
 ARCHIVE = FIXTURES / "format-1-runs.tar.gz"
 
@@ -69,8 +70,15 @@ def meaning(agent, state):
         "params": numbers(state.params),
         "optimizer": numbers(state.optimizer_state),
         "statistics": numbers([(x.mean, x.variance, x.count) for x in moments]),
-        "replay": numbers(state.buffer.contents()) if hasattr(state, "buffer") else [],
+        "replay": numbers(replay(agent, state.buffer)) if hasattr(state, "buffer") else [],
     }
+
+
+def replay(agent, buffer):
+    """The stored steps as 0.2.0 kept them: with whole stacks, and SAC's actions in [-1, 1]."""
+    buffer = getattr(buffer, "buffer", buffer).replace(view=pj.Window(1))
+    steps = row(buffer.batch_at(jnp.arange(buffer.size)[::-1]).steps, np.s_[:, 0])
+    return steps.replace(action=steps.action / 2) if isinstance(agent, SAC) else steps
 
 
 def fit(name, total_steps, out):
@@ -95,6 +103,35 @@ def test_a_stored_run_acts_as_it_did_and_resumes(name, stored):
     for metric, values in run.metrics.items():
         np.testing.assert_array_equal(longer.metrics[metric][:, :4], values)
     assert numbers(longer.state.params) != numbers(run.state.params)
+    again = pj.load_run(folder / name, AGENTS[name], eval_episodes=1)  # Now in today's format.
+    assert_same(again.state, longer.state)
+
+
+def test_a_bare_sac_state_learns_as_its_migrated_run_does(tmp_path):
+    """Without the run's settings, the bounds are unknown, and the replay stays in [-1, 1]."""
+    shutil.unpack_archive(ARCHIVE, tmp_path, filter="data")
+    run = pj.load_run(tmp_path / "sac-n-step", eval_episodes=1)
+    bare = row(pj.load(tmp_path / "sac-n-step/checkpoint", jax.eval_shape(lambda: run.state)), 0)
+    (bare, _), (migrated, _) = run.agent.step(bare), run.agent.step(row(run.state, 0))
+    assert_close(bare.params, migrated.params)
+    assert_close(2 * bare.buffer.contents().action, migrated.buffer.contents().action)
+
+
+@pytest.mark.parametrize("padding", ["reset", "zero"])
+@pytest.mark.parametrize("num_steps", [0, 3, 6, 8])
+def test_whole_stacks_become_single_frames_at_any_fill(num_steps, padding, key):
+    envs = pj.VectorEnv(pj.FrameStack(pj.CartPole(max_steps=4), 3, padding), 2)
+    steps = pj.rollout(key, envs, envs.reset(key)[0], random_policy(envs), 9)[1]
+    agent = DQN(envs.env, num_envs=2, capacity=12)
+    like = {"buffer": agent.make_buffer(0)}
+    stored, upgrade = as_stored(1, like, {"state.buffer.frame_stack": None})
+    old = pj.TrajectoryBuffer.like(envs.env.example_transition(), 12, 2, like["buffer"].view)
+    assert jax.tree.structure(stored["buffer"]) == jax.tree.structure(old)
+    old = old.add(row(steps, np.s_[:num_steps]))
+    following = row(steps, np.s_[num_steps : num_steps + 1])
+    new = upgrade({"buffer": old})["buffer"]
+    assert_close(replay(agent, new), replay(agent, old))
+    assert_close(replay(agent, new.extend(following)), replay(agent, old.add(following)))
 
 
 def test_a_run_that_was_stored_under_brackets_opens(stored):

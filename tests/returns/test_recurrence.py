@@ -3,7 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pulsatrix_jax.returns.recurrence import solve, solve_blocked, solve_in_place, solve_plain
+from pulsatrix_jax.core.tuning.recurrence import solve_blocked, solve_in_place, solve_plain
+from pulsatrix_jax.returns.recurrence import solve
 from tests.helpers import per_device
 
 every_order = pytest.mark.parametrize("solver", [solve_plain, solve_in_place, solve_blocked])

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import gymnasium
@@ -14,26 +14,38 @@ from jax import Array
 
 from pulsatrix_jax.buffers.base import Buffer
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.keys import fast_split
 from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.tuning.random import fast_split
 from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.interop.gymnasium.resets import check_partial_resets, reset_some
+from pulsatrix_jax.interop.gymnasium.spaces import array_spaces
 
 Policy = Callable[[Array, PyTree], tuple[PyTree, PyTree]]
 B = TypeVar("B", bound=Buffer)
-
-_ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+# Tasks often report these only at an episode's end, so they are kept without being asked for.
+_SUCCESS = ("is_success", "success")
 
 
 class Collector:
-    """Resets `envs` with `seed`, then collects real steps from it in any auto-reset mode.
+    """Collects real steps from a Gymnasium vector environment, in any auto-reset mode.
 
-    `observation` is what the policy will see next. `last_return` and `last_length` describe each
-    instance's latest finished episode, as in a `VectorState`. An episode that ends is restarted at
-    once, so each step of each instance is given exactly once, by the call that took it.
+    An episode that ends is restarted at once, so each step of each instance is given exactly once,
+    by the call that took it. `observation` is what the policy will see next. `last_return`,
+    `last_length` and `last_measures` are as in a `VectorState`.
+
+    Args:
+        envs: The environments, which it resets.
+        seed: One seed, or one for each instance.
+        measures: The numbers in `info` to note when an episode ends. Success always is.
     """
 
-    def __init__(self, envs: gymnasium.vector.VectorEnv, seed: int | None = None) -> None:
+    def __init__(
+        self,
+        envs: gymnasium.vector.VectorEnv,
+        seed: int | Sequence[int] | None = None,
+        *,
+        measures: Sequence[str] = (),
+    ) -> None:
         if not isinstance(envs, gymnasium.vector.VectorEnv):
             raise ValueError(
                 "envs: expected a Gymnasium vector environment, as gymnasium.make_vec gives, "
@@ -45,11 +57,17 @@ class Collector:
         self._mode = AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", mode))
         if self._mode == AutoresetMode.NEXT_STEP:
             check_partial_resets(envs)
-        self._observation_spaces = _array_spaces("observation", envs.single_observation_space)
-        self._action_spaces = _array_spaces("action", envs.single_action_space)
+        self._observation_spaces = array_spaces("observation", envs.single_observation_space)
+        self._action_spaces = array_spaces("action", envs.single_action_space)
         self.observation = self._convert(envs.reset(seed=_spread(seed))[0])
         self.last_return, self._return = np.zeros((2, self.num_envs))
         self.last_length, self._length = np.zeros((2, self.num_envs), np.int64)
+        self.last_measures = {name: np.zeros(self.num_envs) for name in measures}
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Which observations are the first of their episode."""
+        return self._length == 0
 
     @property
     def mean_return(self) -> float:
@@ -58,7 +76,11 @@ class Collector:
         return float(self.last_return[finished].mean()) if finished.any() else np.nan
 
     def example_transition(self) -> Transition:
-        """Zeros with the shapes and dtypes of one transition, for a buffer's `like`."""
+        """Make the example that a buffer's `like` takes.
+
+        Returns:
+            Zeros with the shapes and dtypes of one transition.
+        """
         observation, action = jax.tree.map(
             lambda space: np.zeros(space.shape, _stored_dtype(space)),
             (self._observation_spaces, self._action_spaces),
@@ -66,16 +88,21 @@ class Collector:
         return Transition(observation, action, np.float32(0), observation, False)
 
     def collect(self, key: Array, policy: Policy, num_steps: int) -> Transition:
-        """Run `policy(key, observations) -> (actions, extras)`, as `rollout` does.
+        """Run a policy. Continuous actions are recorded as given, and clipped for the environments.
 
-        Gives NumPy leaves `[num_steps, num_envs, ...]`, with the extras in `Transition.extras`.
-        Every row is a real step. Continuous actions are recorded as given, and clipped for `envs`.
+        Args:
+            key: A random key.
+            policy: `policy(key, observations) -> (actions, extras)`, as for `rollout`.
+            num_steps: The steps of each instance.
+
+        Returns:
+            NumPy leaves `[num_steps, num_envs, ...]`, with the extras in `Transition.extras`.
         """
         num_steps = checks.check_size("num_steps", num_steps)
         steps = []
         for step_key in itertools.islice(_keys(key), num_steps):
             outputs = policy(step_key, self.observation)
-            steps.append(self._step(*checks.check_outputs("policy", outputs, "actions", "extras")))
+            steps.append(self.step(*checks.check_outputs("policy", outputs, "actions", "extras")))
         try:
             return jax.tree.map(lambda *rows: np.array(rows), *steps)
         except ValueError:
@@ -84,12 +111,31 @@ class Collector:
             ) from None
 
     def collect_into(self, key: Array, policy: Policy, buffer: B, num_steps: int) -> B:
-        """`collect`, and add to a buffer in place. The old buffer is donated: rebind the result."""
+        """`collect`, and add the steps to a buffer in place.
+
+        Args:
+            key: A random key.
+            policy: `policy(key, observations) -> (actions, extras)`, as for `rollout`.
+            buffer: It is donated, so rebind the result.
+            num_steps: The steps of each instance.
+
+        Returns:
+            The buffer with those steps.
+        """
         if not isinstance(buffer, Buffer):
             raise ValueError(f"buffer: expected a replay buffer, got {type(buffer).__name__}")
         return _add_in_place(buffer, self.collect(key, policy, num_steps))
 
-    def _step(self, actions: PyTree, extras: PyTree) -> Transition:
+    def step(self, actions: PyTree, extras: PyTree = None) -> Transition:
+        """Take one action in each instance. Act next on `observation`.
+
+        Args:
+            actions: With leaves `[num_envs, ...]`.
+            extras: Any pytree of such leaves, to keep with the step.
+
+        Returns:
+            The step, with NumPy leaves `[num_envs, ...]`.
+        """
         actions = _map_spaces("action", self._check_actions, self._action_spaces, actions)
         extras = jax.tree.map(self._check_extra, extras)
         sent = jax.tree.map(_project, self._action_spaces, actions)
@@ -103,6 +149,7 @@ class Collector:
         if (done := terminated | truncated).any():
             self.last_return = np.where(done, self._return, self.last_return)
             self.last_length = np.where(done, self._length, self.last_length)
+            self._measure(info.get("final_info", info), done)
             self._return[done], self._length[done] = 0, 0
             if self._mode == AutoresetMode.SAME_STEP:
                 successor = self._with_final(observation, info, done)
@@ -114,6 +161,12 @@ class Collector:
                     np.copyto(fresh, old, where=~done.reshape(-1, *[1] * (old.ndim - 1)))
         reward = np.array(reward, np.float32)
         return Transition(previous, actions, reward, successor, terminated, truncated, extras)
+
+    def _measure(self, info: dict[str, Any], done: np.ndarray) -> None:
+        """Note the measures of the episodes that have ended. One that `info` lacks is 0."""
+        for name in (*self.last_measures, *(x for x in _SUCCESS if x in info)):
+            before = self.last_measures.get(name, 0)
+            self.last_measures[name] = np.where(done, np.float64(info.get(name, 0)), before)
 
     def _convert(self, observations: PyTree) -> PyTree:
         return _map_spaces(
@@ -152,17 +205,6 @@ class Collector:
     def _check_extra(self, extra: Any) -> np.ndarray:
         extra = np.asarray(checks.view_array("extras", extra))
         return checks.check_shape("extras", extra, (self.num_envs, *extra.shape[1:]))
-
-
-def _array_spaces(name: str, space: gymnasium.Space) -> PyTree:
-    """A space as a pytree, shaped like its elements, of the spaces of their arrays."""
-    if isinstance(space, spaces.Dict):
-        return {key: _array_spaces(name, part) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_array_spaces(name, part) for part in space.spaces)
-    if not isinstance(space, _ARRAY_SPACES):
-        raise ValueError(f"envs: expected an {name} space of arrays of fixed shape, got {space}")
-    return space
 
 
 def _map_spaces(name: str, function: Callable[..., Any], tree: PyTree, values: PyTree) -> PyTree:

@@ -1,15 +1,14 @@
-"""What the single and the vector export share: spaces, and checks made on the host."""
+"""What the single and the vector export share: checks made on the host."""
 
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.core.spaces import Discrete, Space, whole_bound
+from pulsatrix_jax.core.spaces import ArraySpace
 from pulsatrix_jax.core.types import Shape
 from pulsatrix_jax.envs.base import Environment
-from pulsatrix_jax.envs.hypergrid import HyperGrid
+from pulsatrix_jax.envs.tasks.hypergrid import HyperGrid
 
 METADATA: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 30}
 
@@ -17,18 +16,6 @@ METADATA: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 30}
 def metadata(env: Environment) -> dict[str, Any]:
     """A dict for one export alone, since Gymnasium's vector environments write to it."""
     return METADATA | {"render_modes": ["rgb_array"] if env.can_render else []}
-
-
-def export_space(space: Space) -> gymnasium.Space:
-    """The Gymnasium space with the same elements."""
-    if isinstance(space, Discrete):
-        return gymnasium.spaces.Discrete(space.n)
-    dtype: Any = np.dtype(space.dtype)
-    low, high = (np.broadcast_to(np.asarray(b), space.shape) for b in (space.low, space.high))
-    if dtype.kind in "iu":
-        low, high = whole_bound(space.low, dtype, "ceil"), whole_bound(space.high, dtype, "floor")
-        low, high = np.broadcast_to(low, space.shape), np.broadcast_to(high, space.shape)
-    return gymnasium.spaces.Box(low.astype(dtype), high.astype(dtype), space.shape, dtype)
 
 
 def check_render_mode(env: Environment, render_mode: str | None) -> str | None:
@@ -51,7 +38,7 @@ def read_options(options: dict[str, Any] | None, *known: str) -> list[Any]:
 def check_initial_states(env: Environment, name: str, states: Any, batch_shape: Shape) -> Any:
     """Return the input of `reset_to` as an array, if there is one."""
     if states is not None:
-        states = checks.check_shape(name, states, (*batch_shape, *env.observation_space.shape))
+        states = env.observation_space.check_shape(name, states, batch_shape)
         env.check_initial_states(states)
     return states
 
@@ -67,6 +54,9 @@ class ActionCheck:
     def __init__(self, env: Environment, batch_shape: Shape, fallback_action: int | None) -> None:
         self._space, self._batch_shape = env.action_space, batch_shape
         self._choices = env.action_dim if env.is_discrete else 0
+        first = self._space.parts[0]
+        is_plain = first is self._space and (self._choices or first.dtype == np.float32)
+        self._plain_shape = (*batch_shape, *first.shape) if is_plain else None
         inner = env
         while isinstance(getattr(inner, "env", None), Environment):
             inner = inner.env  # type: ignore[attr-defined]
@@ -80,15 +70,16 @@ class ActionCheck:
             fallback_action = inner.ndim
         self._fallback = fallback_action
 
-    def __call__(self, actions: Any, masks: np.ndarray | None) -> np.ndarray:
-        """Return the actions in the space's dtype, with the fallback for those masked out."""
-        actions = np.asarray(checks.view_array("action", actions))
-        if not self._plainly_valid(actions):
-            if not self._choices:
-                with np.errstate(over="ignore"):
-                    actions = actions.astype(np.float32)
+    def __call__(self, actions: Any, masks: np.ndarray | None) -> Any:
+        """Return the actions in 32 bits, with the fallback for those masked out."""
+        if self._plainly_valid(actions):
+            actions = np.array(actions, np.int32 if self._choices else np.float32)
+        else:
+            actions = self._space.map(_narrowed, actions, "action")
             actions, _ = self._space.check_actions(actions, self._batch_shape)
-        actions = actions.astype(np.int32 if self._choices else np.float32)
+            actions = self._space.map(
+                lambda _, part, x: x.astype(np.int32) if part.choices else x, actions
+            )
         if masks is None or (allowed := _allowed(actions, masks)).all():
             return actions
         if self._fallback is not None:
@@ -101,9 +92,11 @@ class ActionCheck:
             )
         return actions
 
-    def _plainly_valid(self, actions: np.ndarray) -> bool:
+    def _plainly_valid(self, actions: Any) -> bool:
         """The usual cases, at a fraction of the cost of the full check."""
-        if actions.shape != (*self._batch_shape, *self._space.shape):
+        if not isinstance(actions, int | np.ndarray | np.generic):
+            return False
+        if (actions := np.asarray(actions)).shape != self._plain_shape:
             return False
         if not self._choices:
             return actions.dtype == np.float32 and bool(np.isfinite(actions).all())
@@ -112,6 +105,12 @@ class ActionCheck:
         if not actions.shape:
             return 0 <= actions.item() < self._choices
         return actions.min() >= 0 and actions.max() < self._choices
+
+
+def _narrowed(name: str, space: ArraySpace, actions: Any) -> np.ndarray:
+    array = np.asarray(checks.view_array(name, actions))
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32) if np.dtype(space.dtype).kind == "f" else array
 
 
 def _allowed(actions: np.ndarray, masks: np.ndarray) -> np.ndarray:

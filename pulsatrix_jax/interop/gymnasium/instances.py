@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pulsatrix_jax.envs.base import Environment, check_environment
+from pulsatrix_jax.envs.base import Environment, check_fields
 from pulsatrix_jax.envs.wrappers import Wrapper
 
 
@@ -22,7 +22,7 @@ def with_field(env: Environment, name: str, value: Any) -> Environment:
     """Replace the numeric field of the outermost layer that has one."""
     fields = [f.name for f in dataclasses.fields(env) if f.metadata.get("pytree_node", True)]
     if name in fields:
-        check_environment(changed := env.replace(**{name: value}))
+        check_fields(changed := env.replace(**{name: value}))
         return changed
     if isinstance(env, Wrapper):
         return env.replace(env=with_field(env.env, name, value))

@@ -6,9 +6,10 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from pulsatrix_jax.envs.base import Environment, EnvState, check_environment
+from pulsatrix_jax.envs.base import Environment, EnvState, check_fields
 from pulsatrix_jax.interop.gymnasium import host
-from pulsatrix_jax.interop.gymnasium.programs import MASK, Carry, Report, programs
+from pulsatrix_jax.interop.gymnasium.spaces import as_element, export_space
+from pulsatrix_jax.interop.gymnasium.steps import MASK, Carry, Report, compiled_steps
 
 
 class GymnasiumEnv(gymnasium.Env):
@@ -27,20 +28,20 @@ class GymnasiumEnv(gymnasium.Env):
         *,
         fallback_action: int | None = None,
     ) -> None:
-        check_environment(env)
+        check_fields(env)
         self.metadata = host.metadata(env)
         self.render_mode = host.check_render_mode(env, render_mode)
-        self.observation_space = host.export_space(env.observation_space)
-        self.action_space = host.export_space(env.action_space)
+        self.observation_space = export_space(env.observation_space)
+        self.action_space = export_space(env.action_space)
         self._check_action = host.ActionCheck(env, (), fallback_action)
-        self._programs = programs(env, None, AutoresetMode.DISABLED)
+        self._steps = compiled_steps(env, None, AutoresetMode.DISABLED)
         self._carry: Carry | None = None
         self._mask: np.ndarray | None = None
 
     @property
     def environment(self) -> Environment:
         """The environment that was exported."""
-        return self._programs.env
+        return self._steps.env
 
     @property
     def state(self) -> EnvState:
@@ -54,13 +55,13 @@ class GymnasiumEnv(gymnasium.Env):
         (start,) = host.read_options(options, "initial_state")
         start = host.check_initial_states(self.environment, "initial_state", start, ())
         super().reset(seed=seed)
-        self._carry, report = self._programs.reset(host.draw_words(self.np_random), start)
+        self._carry, report = self._steps.reset(host.draw_words(self.np_random), start)
         observation, _, info = self._read(report)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Give `(observation, reward, terminated, truncated, info)`."""
-        self._carry, report, _ = self._programs.step(
+        self._carry, report, _ = self._steps.step(
             self._started(), self._check_action(action, self._mask)
         )
         observation, (reward, terminated, truncated), info = self._read(report)
@@ -76,10 +77,8 @@ class GymnasiumEnv(gymnasium.Env):
         return self._carry
 
     def _read(self, report: Report) -> tuple[Any, list[float], dict[str, Any]]:
-        observation: Any = np.array(report[0])
-        if isinstance(self.observation_space, gymnasium.spaces.Discrete):
-            observation = np.int64(observation)
-        signals, info = np.asarray(report[1]), {}
+        observation, signals = as_element(self.observation_space, report[0]), np.asarray(report[1])
+        info: dict[str, Any] = {name: float(x) for name, x in report[2].items()}
         if len(signals) > MASK.start:
             self._mask = signals[MASK]
             info["action_mask"] = self._mask.astype(np.int8)  # The dtype that `sample` takes.

@@ -10,16 +10,19 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from pulsatrix_jax.core import checks
-from pulsatrix_jax.envs.base import Environment, EnvState, check_environment
+from pulsatrix_jax.core.spaces import ArraySpace
+from pulsatrix_jax.core.types import PyTree
+from pulsatrix_jax.envs.base import Environment, EnvState, check_fields
 from pulsatrix_jax.interop.gymnasium import host, instances
-from pulsatrix_jax.interop.gymnasium.programs import (
+from pulsatrix_jax.interop.gymnasium.spaces import as_element, export_space
+from pulsatrix_jax.interop.gymnasium.steps import (
     MASK,
     REWARD,
     TERMINATED,
     TRUNCATED,
     Carry,
     Report,
-    programs,
+    compiled_steps,
 )
 
 Info = dict[str, Any]
@@ -41,7 +44,7 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         fallback_action: int | None = None,
     ) -> None:
-        check_environment(env)
+        check_fields(env)
         self.num_envs = checks.check_size("num_envs", num_envs)
         mode_name = str(getattr(autoreset_mode, "value", autoreset_mode))
         self.autoreset_mode = AutoresetMode(
@@ -49,12 +52,13 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
         )
         self.metadata = host.metadata(env) | {"autoreset_mode": self.autoreset_mode}
         self.render_mode = host.check_render_mode(env, render_mode)
-        self.single_observation_space = host.export_space(env.observation_space)
-        self.single_action_space = host.export_space(env.action_space)
+        self.single_observation_space = export_space(env.observation_space)
+        self.single_action_space = export_space(env.action_space)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._check_actions = host.ActionCheck(env, (self.num_envs,), fallback_action)
-        self._programs = programs(env, self.num_envs, self.autoreset_mode)
+        self._steps = compiled_steps(env, self.num_envs, self.autoreset_mode)
+        self._action_space = env.action_space
         self._instances = [env] * self.num_envs
         self._own_fields: Environment | None = None
         self._carry: Carry | None = None
@@ -64,7 +68,7 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
     @property
     def environment(self) -> Environment:
         """The environment that was exported."""
-        return self._programs.env
+        return self._steps.env
 
     @property
     def state(self) -> EnvState:
@@ -73,7 +77,7 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None
-    ) -> tuple[np.ndarray, Info]:
+    ) -> tuple[PyTree, Info]:
         """Start an episode in every instance, or in those of `options["reset_mask"]`.
 
         `seed` is one number, or a number or None for each instance. They start at random, at their
@@ -84,21 +88,23 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
         )
         rows = (self.num_envs,)
         if start is not None:
-            starts = np.stack([start] * self.num_envs)
+            starts = self.environment.observation_space.map(
+                lambda _, __, x: np.stack([x] * self.num_envs), start
+            )
         starts = host.check_initial_states(self.environment, "initial_states", starts, rows)
         if chosen is not None:
             chosen = np.asarray(checks.check_flags("reset_mask", chosen, rows))
-        carry, report = self._programs.reset(self._words(seed), starts, self._own_fields)
+        carry, report = self._steps.reset(self._words(seed), starts, self._own_fields)
         if chosen is None or chosen.all():
             self._ended[:] = False
         else:
-            carry, report = self._programs.reset_some(carry, self._started(), chosen)
+            carry, report = self._steps.reset_some(carry, self._started(), chosen)
             self._ended &= ~chosen
         self._carry = carry
         observations, _, info = self._read(report)
         return observations, info
 
-    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
+    def step(self, actions: Any) -> tuple[PyTree, np.ndarray, np.ndarray, np.ndarray, Info]:
         """Give `(observations, rewards, terminated, truncated, info)`."""
         carry, masks = self._started(), self._masks
         if self.autoreset_mode == AutoresetMode.DISABLED and self._ended.any():
@@ -108,10 +114,8 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
             )
         if self._ended.any():  # The action of a step that only resets is ignored.
             masks = None if masks is None else np.where(self._ended[:, None], 1, masks)
-            actions = np.array(checks.view_array("action", actions))
-            if actions.shape[:1] == self._ended.shape:
-                actions[self._ended] = 0
-        self._carry, report, following = self._programs.step(
+            actions = self._action_space.map(self._blanked, actions, "action")
+        self._carry, report, following = self._steps.step(
             carry, self._check_actions(actions, masks)
         )
         observations, signals, info = self._read(report)
@@ -161,6 +165,12 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
         if self._carry is not None:
             self._carry = self._carry._replace(envs=self._own_fields)
 
+    def _blanked(self, name: str, space: ArraySpace, actions: Any) -> np.ndarray:
+        actions = np.array(checks.view_array(name, actions))
+        if actions.shape[:1] == self._ended.shape:
+            actions[self._ended] = 0
+        return actions
+
     def _words(self, seed: Any) -> np.ndarray:
         """Each instance's key: a new one where it is seeded, else the one that it has."""
         is_one_seed = seed is not None and not np.iterable(seed)
@@ -189,23 +199,22 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
             raise gymnasium.error.ResetNeeded("call reset, for all instances, first")
         return self._carry
 
-    def _read(self, report: Report) -> tuple[np.ndarray, np.ndarray, Info]:
-        observations = np.asarray(report[0]).astype(self.observation_space.dtype)
-        signals, info = np.asarray(report[1]), {}
+    def _read(self, report: Report) -> tuple[PyTree, np.ndarray, Info]:
+        observations, signals = as_element(self.observation_space, report[0]), np.asarray(report[1])
+        info = {name: np.array(x, float) for name, x in report[2].items()}
         if signals.shape[1] > MASK.start:
             self._masks = signals[:, MASK]
             info["action_mask"] = self._masks.astype(np.int8)
-            info["_action_mask"] = np.ones(self.num_envs, bool)
+        info |= {f"_{name}": np.ones(self.num_envs, bool) for name in info}
         return observations, signals, info
 
 
-def _final_entries(observations: np.ndarray, info: Info, done: np.ndarray) -> Info:
+def _final_entries(observations: PyTree, info: Info, done: np.ndarray) -> Info:
     """What same-step mode adds to `info`, in the layout of Gymnasium's `SyncVectorEnv`."""
     final = np.full(len(done), None, object)
     for index in np.flatnonzero(done):
-        final[index] = observations[index]
-    if info:
-        info = {"action_mask": info["action_mask"] * done[:, None], "_action_mask": done.copy()}
+        final[index] = jax.tree.map(lambda x, i=index: x[i], observations)
+    info = {name: (x.T * done).T for name, x in info.items()}
     return {
         "final_obs": final,
         "_final_obs": done.copy(),

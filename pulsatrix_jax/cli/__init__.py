@@ -1,0 +1,59 @@
+"""The `pulsatrix-jax` command."""
+
+import sys
+from collections.abc import Sequence
+
+import platformdirs
+import tyro
+
+from pulsatrix_jax.agents import presets
+from pulsatrix_jax.cli import evaluate, listing, train
+from pulsatrix_jax.cli.cluster import Cluster
+from pulsatrix_jax.cli.compilation_cache import compilation_cache
+from pulsatrix_jax.cli.parsing import PROGRAM
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.envs.registry import ENVIRONMENTS
+from pulsatrix_jax.experiment.interrupts import Interrupts
+from pulsatrix_jax.experiment.run import Diverged
+
+USAGE = f"""\
+usage: {PROGRAM} train AGENT ENV [--seeds N] [--total-steps N] [--out DIR] [more flags]
+       {PROGRAM} train AGENT ENV --help    every flag, with its preset value
+       {PROGRAM} evaluate DIR [--eval-episodes N] [--video]
+       {PROGRAM} list                      the pairs that have a preset
+
+agents: {", ".join(presets.AGENTS)}
+environments: {", ".join(ENVIRONMENTS)},
+    or another package's, as in gymnasium:LunarLander-v3, gymnax:Breakout-MinAtar,
+    playground:CartpoleBalance, brax:ant
+
+Training again with the same --out resumes. To share one run between processes, start each with
+    --coordinator HOST:PORT --num-processes N --process-id I [--bind-address HOST:PORT]
+or with --distributed, where JAX detects the cluster."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    names = arguments[:1] if arguments[:1] == ["evaluate"] else arguments[:3]
+    if not arguments or {"-h", "--help"} & set(names):
+        print(USAGE)
+        return 0
+    try:
+        command = checks.match_name("command", arguments[0], _COMMANDS)
+        cluster, arguments = tyro.cli(
+            Cluster, args=arguments[1:], return_unknown_args=True, add_help=False, prog=PROGRAM
+        )
+        cluster.join()  # Before JAX first computes, as building an environment may.
+        with compilation_cache(platformdirs.user_cache_dir(PROGRAM)), Interrupts():
+            _COMMANDS[command](arguments)
+    except (ValueError, OSError, MemoryError, ModuleNotFoundError, Diverged) as error:
+        print(f"{PROGRAM}: error: {str(error) or 'out of memory'}", file=sys.stderr)
+        return 1 if isinstance(error, Diverged) else 2
+    except KeyboardInterrupt:
+        print(f"{PROGRAM}: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+_COMMANDS = {"train": train.run, "evaluate": evaluate.run, "list": listing.run}

@@ -1,0 +1,12 @@
+"""`pulsatrix-jax list`."""
+
+from pulsatrix_jax.agents import presets
+
+
+def run(arguments: list[str]) -> None:
+    """Run the subcommand on the words that follow its name."""
+    if arguments:
+        raise ValueError(f"list takes no arguments, got {arguments[0]!r}")
+    for agent, envs in presets.SETTINGS.items():
+        for env, (total_steps, _) in envs.items():
+            print(f"{agent:<10}{env:<26}{total_steps:>10,} steps")

@@ -1,0 +1,57 @@
+"""How the command reads the values of its flags."""
+
+import inspect
+
+import optax
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
+
+from pulsatrix_jax.core.names import find_name
+from pulsatrix_jax.networks.optimizer import Optimizer, flat_adam
+
+PROGRAM = "pulsatrix-jax"
+registry = ConstructorRegistry()
+
+
+@registry.primitive_rule
+def _whole_numbers(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec | None:
+    if info.type is not int:
+        return None
+    return PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="INT",
+        instance_from_str=lambda words: _read_whole_number(words[0]),
+        is_instance=lambda value: isinstance(value, int),
+        str_from_instance=lambda value: [str(value)],
+    )
+
+
+def _read_whole_number(text: str) -> int:
+    """Read `100000`, `100_000` or `1e5`."""
+    number = float(text)
+    if not number.is_integer():
+        raise ValueError(f"expected a whole number, got {text!r}")
+    return int(number)
+
+
+@registry.primitive_rule
+def _optimizers(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec | None:
+    if info.type != Optimizer:
+        return None
+    return PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="OPTAX_NAME",
+        instance_from_str=lambda words: _read_optimizer(words[0]),
+        is_instance=callable,
+        str_from_instance=lambda value: [value.__name__],
+    )
+
+
+def _read_optimizer(name: str) -> Optimizer:
+    """Find a function of optax's whose first argument is the learning rate."""
+    functions = {key: x for key, x in vars(optax).items() if inspect.isfunction(x)} | {
+        "flat_adam": flat_adam
+    }
+    known = (
+        key for key, x in functions.items() if x.__code__.co_varnames[:1] == ("learning_rate",)
+    )
+    return functions[find_name("optimizer", name, known)]

@@ -1,0 +1,94 @@
+"""Steer what the compiler fuses into one loop, where its own choice is slow."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pulsatrix_jax.core.tuning.switches import on_cpu, workaround
+from pulsatrix_jax.core.types import PyTree
+
+CACHE_LINE_WORDS, MAX_PREFETCHED_LINES = 16, 6
+_KEEPS_BARRIERS = jax.__version_info__ >= (0, 11, 2)
+
+
+@workaround(plain=lambda values: values)
+def materialize(values: Array) -> Array:
+    """Return `values`, computed once.
+
+    Otherwise the compiler may derive them anew in each reader: for the indices of a gather, once
+    for every number of every gathered row.
+    """
+    values = lax.optimization_barrier(values)
+    return values if _KEEPS_BARRIERS else _stop_fusion(values)
+
+
+@workaround(plain=lambda tree: tree)
+def compute_once(tree: PyTree) -> PyTree:
+    """Return `tree`. Otherwise the compiler repeats the work behind it for each of its uses."""
+    return lax.optimization_barrier(tree)
+
+
+@workaround(plain=jnp.any)
+def any_under_vmap(flags: Array) -> Array:
+    """`any`, over vmapped axes too: on a flag that is vmapped, a `cond` runs both branches."""
+    return _any(flags)
+
+
+@jax.custom_batching.custom_vmap
+def _any(flags: Array) -> Array:
+    return flags.any()
+
+
+_any.def_vmap(lambda size, batched, flags: (_any(flags), False))
+
+
+@workaround(plain=lambda dtype: dtype)
+def writable_dtype(dtype: DTypeLike) -> DTypeLike:
+    """The dtype of a table that is written in place. jax 0.10's CPU copies one of bfloat16."""
+    return jnp.uint16 if dtype == jnp.bfloat16 else dtype
+
+
+@workaround(plain=lambda table, rows: rows)
+def prefetch(table: Array, rows: Array) -> Array:
+    """Return the uint32 `rows`, after reading a word from each cache line of those in `table`.
+
+    A CPU that copies rows of a few lines waits for each in turn. In this tighter loop, it waits
+    for many at once.
+    """
+    if not on_cpu() or table.ndim != 2 or table.dtype != np.uint32:
+        return rows
+    lines = range(0, table.shape[1], CACHE_LINE_WORDS)
+    # One line is worth it only for scattered rows, not runs, and where barriers cost nothing.
+    fewest = 1 if rows.ndim == 1 and _KEEPS_BARRIERS else 2
+    if not fewest <= len(lines) <= MAX_PREFETCHED_LINES:
+        return rows
+    columns = sorted({*lines, table.shape[1] - 1})
+    words = [table.at[rows, column].get(mode="promise_in_bounds") for column in columns]
+    # No row is this large, but the compiler does not know, and so keeps the reads.
+    beyond = functools.reduce(jnp.bitwise_or, words) | np.uint32(2**31)
+    return materialize(jnp.minimum(rows, beyond))
+
+
+@jax.custom_jvp
+def _stop_fusion(values: Array) -> Array:
+    return lax.platform_dependent(values, cpu=_unfusable, default=_same)
+
+
+# The derivative of `_unfusable` would double the time of a loss.
+_stop_fusion.defjvp(lambda values, tangents: (_stop_fusion(values[0]), tangents[0]))
+
+
+def _same(values: Array) -> Array:
+    return values
+
+
+def _unfusable(values: Array) -> Array:
+    # jax 0.10's CPU compiler drops barriers before it fuses, but it does stop at this identity:
+    # spread the values apart, then take every other one.
+    either = lax.bitwise_or if values.dtype == bool else lax.add
+    ones, twos = (1,) * values.ndim, (2,) * values.ndim
+    return lax.reduce_window(values, np.zeros((), values.dtype), either, ones, twos, "VALID", twos)

@@ -1,0 +1,150 @@
+"""A run on a host environment: Python steps it, and compiled calls act and learn for all seeds."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pulsatrix_jax.agents.base import Agent, State, carried_memory
+from pulsatrix_jax.agents.learning import compiled_learn
+from pulsatrix_jax.agents.parallel import with_fields
+from pulsatrix_jax.core import trees
+from pulsatrix_jax.core.transition import Transition
+from pulsatrix_jax.core.tuning.dispatch import bound_jit
+from pulsatrix_jax.core.tuning.random import fast_split
+from pulsatrix_jax.core.types import Metrics, PyTree
+from pulsatrix_jax.envs.host import HostEnvironment, Instances
+from pulsatrix_jax.envs.vector import episode_metrics
+from pulsatrix_jax.experiment.placement import Placement
+from pulsatrix_jax.experiment.programs import Programs, report_on, score_seed
+
+
+class HostPrograms(Programs):
+    """Keeps `num_envs` running instances for each seed, one seed's after another."""
+
+    _instances: Instances | None = None
+
+    def compile_advance(self) -> Callable[[State, int, int, int], tuple[State, Metrics, Any]]:
+        steps, memory = jax.eval_shape(_example_rollout, self.agent, self._working)
+        jitted = jax.jit(_learn, static_argnums=0, donate_argnums=2)
+        learn = self._compile(jitted, self._working, steps, memory, np.float32(0))
+
+        def advance(state: State, first: int, stop: int, num_updates: int) -> Any:
+            metrics, finite = {}, {}
+            for index in range(first, stop):
+                instances = self._instances = self._instances or self._launch(first)
+                progress = np.float32(index) / np.float32(num_updates)
+                state, report = learn(state, *self._collect(instances, state), progress)
+                metrics, finite = jax.device_get(report)
+                metrics = dict(sorted((self._episodes(instances) | metrics).items()))
+                if not all(map(np.all, finite.values())):
+                    break  # The run has diverged, and its next actions would be refused.
+            return state, metrics, finite
+
+        return advance
+
+    def compile_evaluate(self, num_episodes: int) -> Callable[[State], Metrics]:
+        def evaluate(state: State) -> Metrics:
+            rows = (jax.tree.map(lambda x, i=i: x[i], state) for i in range(len(self.seeds)))
+            scores = [score_seed(row, self.agent, num_episodes) for row in rows]
+            names = dict.fromkeys(name for row in scores for name in row)
+            return {name: jnp.array([row.get(name, 0.0) for row in scores]) for name in names}
+
+        return evaluate
+
+    def close(self) -> None:
+        if self._instances:
+            self._instances.close()
+
+    def _launch(self, num_updates_done: int) -> Instances:
+        env, count = self.agent.env, self.agent.num_envs
+        assert isinstance(env, HostEnvironment)
+        if num_updates_done:
+            print(
+                "Resumed with fresh episodes: a host environment's state is not saved.",
+                file=sys.stderr,
+            )
+        words = [
+            np.random.SeedSequence([seed, num_updates_done]).generate_state(count)
+            for seed in self.seeds
+        ]
+        return env.launch((np.concatenate(words) >> 1).tolist())  # Some tasks take only 31 bits.
+
+    def _collect(self, instances: Instances, state: State) -> tuple[Transition, PyTree]:
+        """Give a rollout of all seeds, with leaves `[num_steps, seeds * num_envs, ...]`."""
+        act, memory, rows = bound_jit(_act, (self.agent, state)), getattr(state, "memory", None), []
+        for time in np.arange(_length(self.agent), dtype=np.int32):
+            actions, extras, memory = act(time, instances.observation, memory, instances.starts)
+            rows.append(instances.step(actions).replace(extras=jax.tree.map(np.asarray, extras)))
+        return jax.tree.map(lambda *x: np.stack(x), *rows), memory
+
+    def _episodes(self, instances: Instances) -> dict[str, np.ndarray]:
+        """Each seed's means over its instances' latest finished episodes; NaN while it has none."""
+        counts = (instances.last_length > 0).reshape(len(self.seeds), -1).sum(1)
+        latest = episode_metrics(instances.last_return, instances.last_measures)
+        with np.errstate(invalid="ignore"):
+            return {
+                k: (x.reshape(len(counts), -1).sum(1) / counts).astype(np.float32)
+                for k, x in latest.items()
+            }
+
+
+def _length(agent: Agent) -> int:
+    return agent.steps_per_update // agent.num_envs
+
+
+def _act(
+    fixed: tuple[Agent, State], time: Array, observations: PyTree, memory: PyTree, starts: Array
+) -> PyTree:
+    """Take step `time` of a rollout. The memory has a row per seed, the rest per instance."""
+    agent, states = fixed
+
+    def one_seed(state: State, observations: PyTree, memory: PyTree, starts: Array) -> PyTree:
+        carried_memory(agent, state)
+        _, explore_key, rollout_key = fast_split(state.key, 3)
+        (policy, noise), key = (
+            agent.explore(explore_key, state),
+            fast_split(rollout_key, _length(agent))[time],
+        )
+        return policy(noise(key) if noise else key, observations, memory, starts)
+
+    observations, starts = jax.tree.map(
+        lambda x: x.reshape(-1, agent.num_envs, *x.shape[1:]), (observations, starts)
+    )
+    actions, extras, memory = jax.vmap(one_seed)(states, observations, memory, starts)
+    return *trees.merge_leading_axes((actions, extras)), memory
+
+
+def _learn(
+    placement: Placement,
+    agent: Agent,
+    states: State,
+    steps: Transition,
+    memory: PyTree,
+    progress: Array,
+) -> tuple[State, Any]:
+    def one_seed(state: State, steps: Transition, memory: PyTree) -> tuple[State, Metrics]:
+        state = with_fields(state, key=fast_split(state.key, 3)[0], memory=memory)
+        return compiled_learn(type(agent).learn)(agent, state, steps, progress)
+
+    steps = jax.tree.map(lambda x: x.reshape(len(x), -1, agent.num_envs, *x.shape[2:]), steps)
+    states, metrics = jax.vmap(one_seed, (0, 1, 0))(states, steps, memory)
+    return states, report_on(states, metrics)
+
+
+def _example_rollout(agent: Agent, states: State) -> tuple[Transition, PyTree]:
+    """What `_collect` gives, for its shapes and dtypes."""
+    rows = (len(states.key) * agent.num_envs,)
+    step = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, rows + np.shape(x)), agent.env.example_transition()
+    )
+    memory = getattr(states, "memory", None)
+    actions, extras, memory = _act(
+        (agent, states), jnp.int32(0), step.observation, memory, step.terminated
+    )
+    step = step.replace(action=actions, extras=extras)
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (_length(agent), *x.shape)), step), memory

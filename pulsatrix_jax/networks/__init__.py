@@ -1,0 +1,1 @@
+"""Default networks for any spaces, calls of any network, and the optimizer step."""

@@ -1,0 +1,207 @@
+"""Matplotlib figures, which show inline in a notebook. They need the `plot` extra."""
+
+import functools
+import io
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from pulsatrix_jax.core import checks
+from pulsatrix_jax.core.extras import require
+from pulsatrix_jax.envs.tasks.hypergrid import HyperGrid
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+__all__ = [
+    "draw_band",
+    "hypergrid_distributions",
+    "learning_curve",
+    "png",
+    "run_curves",
+    "subplots",
+    "train_curves",
+]
+
+RETURN = "episode_return"
+
+
+class RunLike(Protocol):
+    """What is read of a `Run`."""
+
+    @property
+    def steps(self) -> np.ndarray: ...
+
+    @property
+    def metrics(self) -> dict[str, np.ndarray]: ...
+
+    @property
+    def summary(self) -> dict[str, Any]: ...
+
+
+def subplots(
+    rows: int = 1, columns: int = 1, size: tuple[float, float] = (7, 4), **options: Any
+) -> "tuple[Figure, Any]":
+    """Give `(figure, axes)`, as pyplot's does, without its global state. `size` is in inches."""
+    figure = require("matplotlib.figure", "plot").Figure(figsize=size, layout="constrained")
+    # Jupyter knows how to show a plain figure only once pyplot has made one.
+    figure._repr_png_ = functools.partial(png, figure)
+    return figure, figure.subplots(rows, columns, **options)
+
+
+def png(figure: "Figure", dpi: float = 100) -> bytes:
+    """The bytes of a figure as a PNG file."""
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=dpi)
+    return file.getvalue()
+
+
+def draw_band(axes: "Axes", steps: Any, values: Any, label: str) -> None:
+    """Draw the mean of `[seeds, reports]` values, in a band from the worst seed to the best.
+
+    Values that are not finite, such as the return before any episode has ended, are left out.
+    """
+    steps, values = np.asarray(steps), np.asarray(values)
+    if values.ndim != 2 or values.shape[1:] != steps.shape or not values.size:
+        raise ValueError(
+            f"values: expected shape (seeds, reports) for steps of shape (reports,), "
+            f"got {values.shape} and {steps.shape}"
+        )
+    known = np.ma.masked_invalid(values.astype(float))
+    (line,) = axes.plot(steps, known.mean(0), label=label, marker="o" if len(steps) == 1 else "")
+    axes.fill_between(steps, known.min(0), known.max(0), color=line.get_color(), alpha=0.2, lw=0)
+    axes.xaxis.set_major_formatter(require("matplotlib.ticker", "plot").EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+
+
+def learning_curve(steps: Any, returns: Any, title: str) -> "Figure":
+    """Plot training returns of shape `[seeds, reports]`."""
+    return _curves([(None, steps, returns)], RETURN, title, None)
+
+
+def run_curves(
+    runs: RunLike | Sequence[RunLike] | Mapping[Any, RunLike],
+    metric: str = RETURN,
+    *,
+    title: str | None = None,
+    axes: "Axes | None" = None,
+) -> "Figure":
+    """Plot a metric of one `Run`, of a list of them or of `{label: run}`, with bands over seeds."""
+    listed = list(runs.values()) if isinstance(runs, Mapping) else runs
+    listed = listed if isinstance(listed, Sequence) else [listed]
+    if not listed or not all(hasattr(run, "summary") for run in listed):
+        raise ValueError(
+            "runs: expected one or more results of fit; for those of train, use train_curves"
+        )
+    names = [f"{run.summary['agent']} on {run.summary['env']}" for run in listed]
+    labels: list[Any] = list(runs) if isinstance(runs, Mapping) else [None]
+    if len(labels) < len(names):
+        labels = [
+            name if names.count(name) == 1 else f"{name} ({names[:i].count(name) + 1})"
+            for i, name in enumerate(names)
+        ]
+    if title is None:
+        title = names[0] if len(set(names)) == 1 else ""
+    curves = [
+        (label, run.steps, _metric(run.metrics, metric))
+        for label, run in zip(labels, listed, strict=True)
+    ]
+    return _curves(curves, metric, title, axes)
+
+
+def train_curves(
+    metrics: Mapping[str, Any],
+    steps_per_update: int,
+    metric: str = RETURN,
+    *,
+    labels: Sequence[Any] | None = None,
+    title: str = "",
+    axes: "Axes | None" = None,
+) -> "Figure":
+    """Plot a metric of `train`, of shape `[updates]`, or `[seeds, updates]` from `vmap`.
+
+    With `labels` it is a sweep, whose first axis has one row, and gets one curve, for each label.
+    """
+    values = _metric(metrics, metric)
+    sweep, labels = (values[None], [None]) if labels is None else (values, list(labels))
+    if sweep.ndim not in (2, 3) or len(sweep) != len(labels):
+        raise ValueError(
+            f"{metric}: expected shape (updates,) or (seeds, updates), after a first axis "
+            f"with one row per label if labels are given; got {values.shape}"
+        )
+    steps = checks.check_size("steps_per_update", steps_per_update) * (
+        np.arange(values.shape[-1], dtype=np.int64) + 1
+    )
+    curves = [(label, steps, np.atleast_2d(row)) for label, row in zip(labels, sweep, strict=True)]
+    return _curves(curves, metric, title, axes)
+
+
+def hypergrid_distributions(
+    env: HyperGrid, learned: Any, *, coordinates: tuple[int, int] = (0, 1)
+) -> "Figure":
+    """Show a grid's target beside a `learned` distribution, or beside each of `{label: learned}`.
+
+    Each has the shape of `env.target_distribution()`, and its title gives its total variation from
+    the target. A grid of more than two dimensions is summed down to two `coordinates`.
+    """
+    if not isinstance(env, HyperGrid):
+        raise ValueError(f"env: expected a HyperGrid, got {type(env).__name__}")
+    kept = (0,) if env.ndim == 1 else tuple(coordinates)
+    if env.ndim > 1 and not (len(kept) == len(set(kept) & set(range(env.ndim))) == 2):
+        raise ValueError(f"coordinates: expected two of 0 to {env.ndim - 1}, got {coordinates}")
+    target = np.asarray(env.target_distribution(), float)
+    panels = {"target": target}
+    for label, given in (learned if isinstance(learned, Mapping) else {"learned": learned}).items():
+        shares = np.asarray(checks.check_shape(str(label), given, target.shape), float)
+        if not (abs(shares.sum() - 1) < 1e-2 and shares.min() >= 0):
+            raise ValueError(f"{label}: expected chances that sum to 1, got {shares.sum():.4g}")
+        panels[f"{label}\ntotal variation {abs(shares - target).sum() / 2:.3f}"] = shares
+
+    maps = [np.moveaxis(p, kept, range(len(kept))) for p in panels.values()]
+    maps = [m.sum(tuple(range(len(kept), env.ndim))) for m in maps]
+    size = (2.6 * len(maps) + 1, 3.3)
+    figure, grid = subplots(1, len(maps), size, sharex=True, sharey=True, squeeze=False)
+    # A root scale keeps the low plateaus visible beside the peaks.
+    scale = require("matplotlib.colors", "plot").PowerNorm(0.5, 0, max(m.max() for m in maps))
+    for axes, title, shares in zip(grid[0], panels, maps, strict=True):
+        if env.ndim == 1:
+            axes.bar(range(env.side_length), shares)
+        else:
+            image = axes.imshow(shares.T, origin="lower", cmap="Blues", norm=scale)
+        axes.set_title(title, fontsize="medium")
+        axes.set_xlabel(f"coordinate {kept[0]}")
+        axes.locator_params("x" if env.ndim == 1 else "both", integer=True)
+    grid[0, 0].set_ylabel("chance of stopping" if env.ndim == 1 else f"coordinate {kept[1]}")
+    if env.ndim > 1:
+        summed = ", summed over the rest" if env.ndim > 2 else ""
+        figure.colorbar(image, ax=grid[0], shrink=0.8, label=f"chance of stopping{summed}")
+    return figure
+
+
+def _metric(metrics: Mapping[str, Any], name: str) -> np.ndarray:
+    if not isinstance(metrics, Mapping):
+        raise ValueError(f"metrics: expected a dict of arrays, got {type(metrics).__name__}")
+    if name not in metrics:
+        raise ValueError(f"unknown metric {name!r}; choose from {', '.join(map(str, metrics))}")
+    return np.asarray(metrics[name])
+
+
+def _curves(curves: list[tuple[Any, Any, Any]], metric: str, title: str, axes: Any) -> "Figure":
+    """Draw `(label, steps, values)` curves. A curve with no label is named for its seeds."""
+    axes = subplots()[1] if axes is None else axes
+    for label, steps, values in curves:
+        draw_band(axes, steps, values, _seeds([values]) if label is None else str(label))
+    name = "episode return in training" if metric == RETURN else metric.replace("_", " ")
+    axes.set(title=title, xlabel="environment steps", ylabel=name)
+    note = None if curves[0][0] is None else _seeds([values for *_, values in curves])
+    axes.legend(loc="best", frameon=False, title=note, alignment="left")
+    return axes.figure
+
+
+def _seeds(tables: list[Any]) -> str:
+    low, high = min(map(len, tables)), max(map(len, tables))
+    count = f"{low}" if low == high else f"{low} to {high}"
+    return "one seed" if high == 1 else f"mean and range of {count} seeds"
