@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.buffers.display import replay_html, replay_repr, tree_nbytes
 from pulsatrix_jax.buffers.fields import Fields
@@ -22,11 +23,18 @@ from pulsatrix_jax.core.types import PyTree, Shape
 
 
 class Buffer(Polymorphic, abc.ABC):
-    """A store of the newest `capacity` items. Methods return a new buffer: rebind the result."""
+    """A store of the newest `capacity` items. Methods return a new buffer: rebind the result.
+
+    A subclass defines `size`, `capacity`, `fields`, `write`, `read` and `storage`. It may override
+    `details`, `batch_at` and `mask_shape`.
+
+    Attributes:
+        key: The random key that `sample` uses and advances.
+    """
 
     key: Array
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: ArrayLike) -> None:
         super().__init_subclass__(repr=False, **options)
 
     @property
@@ -46,35 +54,79 @@ class Buffer(Polymorphic, abc.ABC):
 
     @abc.abstractmethod
     def write(self, values: list[Array], mask: Array | None) -> Self:
-        """Store checked leaves of shape `[n, ...]`."""
+        """Subclass hook: store the items that `add` has checked.
+
+        Args:
+            values: One array `[n, ...]` for each of `fields.leaves`, oldest item first.
+            mask: Bools `[n]`: which items to store. None stands for all.
+
+        Returns:
+            The buffer with those items.
+        """
 
     @abc.abstractmethod
     def read(self, ages: Array) -> PyTree:
-        """Return items as they were added. Age 0 is the newest."""
+        """Subclass hook: look up items as they were added.
+
+        Args:
+            ages: int32 `[n]`. Age 0 is the newest item.
+
+        Returns:
+            Items, with leaves `[n, ...]`.
+        """
 
     @abc.abstractmethod
     def storage(self) -> PyTree:
-        """The arrays that grow with capacity."""
+        """Subclass hook: name the memory that `nbytes` counts.
+
+        Returns:
+            A pytree of the arrays that grow with capacity.
+        """
 
     def details(self) -> list[str]:
-        """What `repr` shows between the fill and the fields."""
+        """Subclass hook: describe the buffer's settings.
+
+        Returns:
+            Phrases that `repr` shows between the item count and the fields. By default, none.
+        """
         return []
 
     def batch_at(self, ages: Array) -> PyTree:
-        """Return what sampling gives for the items of these ages."""
+        """Subclass hook: build the batch for the items that sampling chose.
+
+        Args:
+            ages: int32 `[batch_size]`. Age 0 is the newest item.
+
+        Returns:
+            A batch with leaves `[batch_size, ...]`. By default, `read(ages)`.
+        """
         return self.read(ages)
 
     def mask_shape(self, leading: Shape) -> Shape:
-        """Check the leading axes of added items, and return those that a mask spans."""
+        """Subclass hook: check the leading axes of added items, and give the shape of their mask.
+
+        Args:
+            leading: The axes that the items have in front of one item's.
+
+        Returns:
+            A prefix of `leading`. By default, all of it.
+        """
         return leading
 
     def _draw(self, key: Array, batch_size: int) -> PyTree:
         return self.batch_at(random_indices(key, batch_size, self.size))
 
-    def add(self, items: PyTree, mask: Any = None) -> Self:
-        """Store one item, or items with leading axes in C order, where `mask` is true.
+    def add(self, items: PyTree, mask: ArrayLike | None = None) -> Self:
+        """Store one item or a batch, overwriting the oldest once the buffer is full.
 
-        A value of shape `()` for a scalar field stands for every item. Nothing else broadcasts.
+        Args:
+            items: Like the buffer's example, with any leading axes, which are stored in C order.
+                A value of shape `()` for a scalar field stands for every item. Nothing else
+                broadcasts.
+            mask: Which items to store: one bool, or bools of shape `mask_shape(leading_axes)`.
+
+        Returns:
+            The buffer with those items.
         """
         self._check_single()
         if mask is not None:
@@ -82,10 +134,10 @@ class Buffer(Polymorphic, abc.ABC):
         return _add(self, self.fields.flatten(items), mask)
 
     def extend(self, steps: Transition) -> Self:
-        """Store a rollout as an agent saw it, whether or not it goes on from the last one.
+        """Store a rollout, whether or not it continues the last one.
 
-        A buffer that stacks frames keeps the newest of each stack. One that knows which step
-        follows which takes a rollout that starts elsewhere than the last one ended as a new stream.
+        A buffer that stacks frames takes whole stacks here, and keeps the newest frame of each. A
+        `TrajectoryBuffer` joins a rollout to the last one only if it starts where that one ended.
 
         Args:
             steps: With leaves `[num_steps, num_envs, ...]`.
@@ -96,7 +148,7 @@ class Buffer(Polymorphic, abc.ABC):
         return self.add(steps)
 
     def with_settings_of(self, other: Self) -> Self:
-        """Take over the hyperparameters of a like buffer, such as a view's gamma, but no items.
+        """Copy another buffer's hyperparameters, such as a view's gamma, but not its items.
 
         Args:
             other: A buffer of the same structure.
@@ -107,19 +159,46 @@ class Buffer(Polymorphic, abc.ABC):
         return self
 
     def sample(self, batch_size: int) -> tuple[Self, PyTree]:
-        """`draw` with the buffer's own key. Gives `(buffer, batch)`."""
+        """`draw` with the buffer's own key.
+
+        Args:
+            batch_size: The number of items: static, and at most `size`.
+
+        Returns:
+            `(buffer, batch)`: the buffer with its key advanced, and leaves `[batch_size, ...]`.
+        """
         return self._sample(batch_size)
 
     def draw(self, key: Array, batch_size: int) -> PyTree:
-        """Draw uniformly, with replacement. Traced and empty, it gives NaN in floats, else 0."""
+        """Sample items uniformly, with replacement.
+
+        Args:
+            key: A random key.
+            batch_size: The number of items: static, and at most `size`.
+
+        Returns:
+            A batch with leaves `[batch_size, ...]`. A traced buffer that is empty gives NaN in
+            floats and 0 in other dtypes.
+        """
         return jitted_draw(self, key, self._check_batch_size(batch_size))
 
     def can_sample(self, batch_size: int) -> Array:
-        """Whether at least `batch_size` items are stored."""
+        """Say whether enough items are stored for a batch.
+
+        Args:
+            batch_size: The number of items.
+
+        Returns:
+            One bool: `size >= batch_size`.
+        """
         return self.size >= checks.check_size("batch_size", batch_size)
 
     def contents(self) -> PyTree:
-        """Return what is stored, oldest first. Its length varies, so this works outside `jit`."""
+        """Read all stored items. Their number varies, so this works only outside `jit`.
+
+        Returns:
+            Items, oldest first, with leaves `[size, ...]`.
+        """
         if not checks.is_concrete(self):
             raise ValueError("contents: expected a concrete buffer; call it outside jit and vmap")
         self._check_single()
@@ -141,11 +220,19 @@ class Buffer(Polymorphic, abc.ABC):
         return tree_nbytes(self.storage())
 
     def shard_axes(self) -> int:
-        """Each shard has a buffer of its own."""
+        """Say how the buffer is sharded.
+
+        Returns:
+            0: each shard has a buffer of its own.
+        """
         return 0
 
     def stored_settings(self) -> dict[str, Any]:
-        """The static values in which a checkpoint must agree with this buffer."""
+        """List what a checkpoint must match to load into this buffer.
+
+        Returns:
+            The capacity and the static fields, by name.
+        """
         return {"capacity": self.capacity} | static_fields(self)
 
     def __repr__(self) -> str:
@@ -154,8 +241,8 @@ class Buffer(Polymorphic, abc.ABC):
     def _repr_html_(self) -> str:
         return replay_html(self)
 
-    def _sample(self, batch_size: int, *options: Any) -> tuple[Self, PyTree]:
-        # The buffer stays out of the jitted outputs, where an eager call would copy it.
+    def _sample(self, batch_size: int, *options: ArrayLike) -> tuple[Self, PyTree]:
+        # The jitted call returns only the key: outside `jit`, returning the buffer would copy it.
         key, batch = _split_and_draw(self, self._check_batch_size(batch_size), *options)
         return self.replace(key=key), batch
 
@@ -215,13 +302,13 @@ class RingBuffer(Buffer):
 
 
 def blank_unless(has_items: Array, batch: PyTree) -> PyTree:
-    """Keep a batch drawn from an empty buffer from passing for data."""
-    with jax.debug_nans(False):  # The blanks are NaN, used or not.
+    """Replace a batch drawn from an empty buffer by NaN and zeros, so it cannot pass for data."""
+    with jax.debug_nans(False):  # The NaN filler is computed even when it is not selected.
         return jax.tree.map(lambda x: jnp.where(has_items, x, blank(x.dtype, x.shape)), batch)
 
 
 @jax.jit
-def _add(buffer: Buffer, values: list[Array], mask: Array | None) -> Any:
+def _add(buffer: Buffer, values: list[Array], mask: Array | None) -> Buffer:
     leading = buffer.fields.leading_shape(values)
     values = buffer.fields.conform(values, leading)
     mask_shape, count = buffer.mask_shape(leading), math.prod(leading)
@@ -235,12 +322,12 @@ def _add(buffer: Buffer, values: list[Array], mask: Array | None) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def jitted_draw(buffer: Buffer, key: Array, batch_size: int, *options: Any) -> PyTree:
+def jitted_draw(buffer: Buffer, key: Array, batch_size: int, *options: ArrayLike) -> PyTree:
     """Run a buffer's draw, whose inputs have been checked, as one compiled call."""
     return buffer._draw(key, batch_size, *options)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _split_and_draw(buffer: Buffer, batch_size: int, *options: Any) -> tuple[Array, PyTree]:
+def _split_and_draw(buffer: Buffer, batch_size: int, *options: ArrayLike) -> tuple[Array, PyTree]:
     key, draw_key = fast_split(buffer.key)
     return key, buffer._draw(draw_key, batch_size, *options)

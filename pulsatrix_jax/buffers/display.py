@@ -18,7 +18,7 @@ def tree_nbytes(tree: PyTree) -> int:
 
 
 def replay_repr(buffer: Any) -> str:
-    """Show fill, settings, fields and memory."""
+    """Show the item count, settings, fields and memory."""
     return _describe(buffer, buffer.capacity, *buffer.details(), str(buffer.fields))
 
 
@@ -33,7 +33,7 @@ def replay_html(buffer: Any) -> str:
 
 
 def rollout_repr(buffer: Any, fields: bool = True) -> str:
-    """Show fill, layout, fields and memory."""
+    """Show the item count, layout, fields and memory."""
     if not isinstance(buffer.written, jax.Array | np.ndarray):
         return f"RolloutBuffer({buffer.written!r}, ...)"
     shown = [str(f) for f in buffer.fields.leaves if f.name.startswith(("observation", "action"))]
@@ -62,7 +62,7 @@ def _newest(buffer: Any, count: int) -> PyTree:
 
 
 def _size(buffer: Any) -> np.ndarray | None:
-    """The fill, if it can be read. JAX also prints buffers whose leaves are placeholders."""
+    """The item count, or None if the leaves are tracers or JAX's placeholders."""
     leaves = jax.tree.leaves(buffer, is_leaf=lambda x: x is None)
     if not all(has_values(leaf) or _is_key(leaf) for leaf in leaves):
         return None

@@ -9,26 +9,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.types import PyTree, Shape
 
 
 class Field(NamedTuple):
-    """One leaf of one item."""
+    """The name, shape and dtype of one leaf of an item."""
 
     name: str
     shape: Shape
     dtype: Any
+    """A NumPy dtype, or an extended one such as a key's."""
 
     @property
     def size(self) -> int:
+        """The count of numbers in the leaf."""
         return math.prod(self.shape)
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}{list(self.shape) if self.shape else ''}"
 
-    def check_dtype(self, value: Any) -> Any:
+    def check_dtype(self, value: ArrayLike) -> Any:
         """Return `value` as an array, if storing it loses no more than JAX's own promotion."""
         array = checks.view_array(self.name, value)
         if array.dtype != self.dtype:
@@ -57,7 +60,7 @@ class Field(NamedTuple):
         checks.require(self.name, expected, lambda x: (x >= low) & (x <= high), array)
         return array if is_concrete else array.clip(low, high)
 
-    def conform(self, value: Any, leading: Shape) -> Array:
+    def conform(self, value: Array, leading: Shape) -> Array:
         """Return `value` in this field's dtype, with shape `(*leading, *self.shape)`."""
         shape = (*leading, *self.shape)
         if self.name == "action" and value.shape != shape:
@@ -72,7 +75,7 @@ class Field(NamedTuple):
         return jnp.broadcast_to(jnp.asarray(value, self.dtype), shape)
 
 
-def _fits(source: Any, weak: bool, target: Any) -> bool:
+def _fits(source: np.dtype, weak: bool, target: np.dtype) -> bool:
     if any(jnp.issubdtype(dtype, jax.dtypes.extended) for dtype in (source, target)):
         return False
     kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
@@ -89,14 +92,26 @@ def _fits(source: Any, weak: bool, target: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Fields:
-    """The structure of one item."""
+    """The pytree structure, shapes and dtypes of one item of a buffer. Build one with `of`.
+
+    Attributes:
+        structure: The item's tree structure.
+        leaves: The `name`, `shape` and `dtype` of each leaf, in flattened order.
+    """
 
     structure: PyTreeDef
     leaves: tuple[Field, ...]
 
     @classmethod
     def of(cls, example: PyTree) -> "Fields":
-        """Describe one item, whose leaves are arrays, scalars or `jax.ShapeDtypeStruct`s."""
+        """Describe an item.
+
+        Args:
+            example: One item, whose leaves are arrays, scalars or `jax.ShapeDtypeStruct`s.
+
+        Returns:
+            Its fields.
+        """
         leaves, structure = jax.tree.flatten_with_path(example, is_leaf=_is_list_of_numbers)
         if not leaves:
             raise ValueError(f"example: expected at least one array, got {example!r}")
@@ -113,14 +128,33 @@ class Fields:
         return ", ".join(map(str, self.leaves))
 
     def example(self) -> PyTree:
-        """The item's pytree, with a `jax.ShapeDtypeStruct` for each leaf."""
+        """Make an abstract item.
+
+        Returns:
+            The item's pytree, with a `jax.ShapeDtypeStruct` for each leaf.
+        """
         return self.unflatten([jax.ShapeDtypeStruct(f.shape, f.dtype) for f in self.leaves])
 
-    def unflatten(self, leaves: list[Any]) -> PyTree:
+    def unflatten(self, leaves: list[PyTree]) -> PyTree:
+        """Rebuild items from their leaves.
+
+        Args:
+            leaves: One value for each field.
+
+        Returns:
+            A pytree with the item's structure.
+        """
         return jax.tree.unflatten(self.structure, leaves)
 
     def flatten(self, items: PyTree) -> list[Any]:
-        """Return the leaves of `items`, after checking their structure and dtypes."""
+        """Take items apart, and raise `ValueError` if their structure or dtypes do not fit.
+
+        Args:
+            items: One item, or items with leading axes.
+
+        Returns:
+            One JAX or NumPy array for each field.
+        """
         try:
             values = self.structure.flatten_up_to(items)
         except (TypeError, ValueError):
@@ -129,14 +163,30 @@ class Fields:
             ) from None
         return [field.check_dtype(x) for field, x in zip(self.leaves, values, strict=True)]
 
-    def leading_shape(self, values: list[Any]) -> Shape:
-        """The axes that the leaves have in front of one item's."""
+    def leading_shape(self, values: list[Array]) -> Shape:
+        """Find the batch axes of flattened items.
+
+        Args:
+            values: From `flatten`.
+
+        Returns:
+            The axes that the leaves have in front of one item's.
+        """
         for field, value in zip(self.leaves, values, strict=True):
             if field.shape or value.shape:
                 return value.shape[: max(value.ndim - len(field.shape), 0)]
         return ()
 
-    def conform(self, values: list[Any], leading: Shape) -> list[Array]:
+    def conform(self, values: list[Array], leading: Shape) -> list[Array]:
+        """Cast flattened items to the fields' dtypes, and check their shapes.
+
+        Args:
+            values: From `flatten`. A scalar for a scalar field is broadcast.
+            leading: From `leading_shape`.
+
+        Returns:
+            One array `[*leading, *field.shape]` for each field.
+        """
         return [field.conform(x, leading) for field, x in zip(self.leaves, values, strict=True)]
 
 

@@ -12,9 +12,16 @@ from pulsatrix_jax.core.types import PyTree
 
 
 def minibatches(key: Array, batch: PyTree, num_minibatches: int, num_epochs: int = 1) -> PyTree:
-    """Shuffle the rows of `batch`, so that each appears exactly once in every epoch.
+    """Shuffle a batch into minibatches, so that each row appears exactly once in every epoch.
 
-    Leaves become `[num_epochs * num_minibatches, rows / num_minibatches, ...]`, ready for a scan.
+    Args:
+        key: A random key.
+        batch: With leaves `[rows, ...]`. A scalar leaf stands for every row.
+        num_minibatches: The minibatches per epoch: a divisor of `rows`.
+        num_epochs: The passes over the batch, each in a new order.
+
+    Returns:
+        Leaves `[num_epochs * num_minibatches, rows / num_minibatches, ...]`, ready for a scan.
     """
     num_minibatches = checks.check_size("num_minibatches", num_minibatches)
     num_epochs = checks.check_size("num_epochs", num_epochs)

@@ -5,11 +5,11 @@ leaves get arrays of their own, so that images take no more bytes than they have
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from pulsatrix_jax.buffers.fields import Field
 
@@ -43,30 +43,30 @@ def unpack(fields: Sequence[Field], arrays: Sequence[Array]) -> list[Array]:
     return values
 
 
-def _has_bits(dtype: Any) -> bool:
+def _has_bits(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
 
 
 def _shares_row(field: Field) -> bool:
     if field.dtype != bool and not (_has_bits(field.dtype) and field.dtype.itemsize <= 4):
         return False
-    # A narrow value takes a whole word, so only single ones are worth it.
+    # In the row, an 8- or 16-bit value is padded to 32 bits, so arrays of them stay out of it.
     return field.size <= (MAX_PACKED_WORDS if field.dtype.itemsize == 4 else 1)
 
 
-def _unsigned(dtype: Any) -> Any:
+def _unsigned(dtype: DTypeLike) -> jnp.dtype:
     return jnp.dtype(f"uint{jax.dtypes.itemsize_bits(dtype)}")
 
 
 def _to_bits(value: Array) -> Array:
-    # Even leaves that lie alone are kept as bits: on CPU, a bfloat16 scatter copies its array.
+    # Large leaves are stored as unsigned integers too: on CPU, a bfloat16 scatter copies its array.
     value = lax.stop_gradient(value)
     return (
         lax.bitcast_convert_type(value, _unsigned(value.dtype)) if _has_bits(value.dtype) else value
     )
 
 
-def _from_bits(bits: Array, dtype: Any) -> Array:
+def _from_bits(bits: Array, dtype: DTypeLike) -> Array:
     if _has_bits(dtype):
         return lax.bitcast_convert_type(bits.astype(_unsigned(dtype)), dtype)
     return bits.astype(bool) if dtype == jnp.bool_ else bits

@@ -1,13 +1,14 @@
 """Prioritized experience replay (Schaul et al. 2016), over any other replay buffer."""
 
 import functools
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.buffers.base import Buffer, blank_unless, jitted_draw
 from pulsatrix_jax.buffers.fields import Fields
@@ -24,14 +25,26 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 class Handles(struct.PyTreeNode):
-    """Names of sampled items: a slot, and the lap of the ring on which it was written."""
+    """Identifies sampled items for `update_priorities`, which skips any overwritten since.
+
+    Attributes:
+        slot: Each item's position in the ring, int32 `[batch_size]`; -1 if none could be drawn.
+        lap: How often the ring had wrapped round when it was written, uint32 `[batch_size]`.
+    """
 
     slot: Array
     lap: Array
 
 
 class PrioritizedSample(struct.PyTreeNode):
-    """A batch, its importance weights (the largest is 1), and each item's chance in one draw."""
+    """A batch drawn from a `Prioritized` buffer.
+
+    Attributes:
+        batch: What the wrapped buffer samples, with leaves `[batch_size, ...]`.
+        weights: The importance-sampling weights, `[batch_size]`. The largest is 1.
+        probabilities: Each item's probability in one draw, `[batch_size]`.
+        handles: The argument of `update_priorities`.
+    """
 
     batch: PyTree
     weights: Array
@@ -40,7 +53,19 @@ class PrioritizedSample(struct.PyTreeNode):
 
 
 class Prioritized(Buffer):
-    """Draws the items of `buffer` in proportion to `priority ** alpha`. Build one with `over`."""
+    """Prioritized experience replay (Schaul et al. 2016). Build one with `over`.
+
+    Items are sampled in proportion to `priority ** alpha`. New ones get `max_priority`.
+
+    Attributes:
+        buffer: The wrapped buffer, which holds the items.
+        tree: The sum tree of `priority ** alpha`.
+        cursor: The next slot to write, and the item count.
+        lap: How often the cursor has wrapped round.
+        alpha: The priority exponent.
+        max_priority: The largest priority so far; 1 at first.
+        rejected_updates: How many traced priorities were dropped as negative or not finite.
+    """
 
     buffer: Buffer
     tree: SumTree
@@ -49,11 +74,18 @@ class Prioritized(Buffer):
     alpha: Array
     max_priority: Array
     rejected_updates: Array
-    """How many traced priorities were dropped for being negative or not finite."""
 
     @classmethod
-    def over(cls, buffer: Buffer, alpha: Any = 0.6) -> Self:
-        """Wrap a `ReplayBuffer` or `TrajectoryBuffer`. Items that it holds get priority 1."""
+    def over(cls, buffer: Buffer, alpha: ArrayLike = 0.6) -> Self:
+        """Add priorities to a buffer.
+
+        Args:
+            buffer: A `ReplayBuffer` or `TrajectoryBuffer`. Items that it holds get priority 1.
+            alpha: The priority exponent: a scalar of 0 or more, where 0 samples uniformly.
+
+        Returns:
+            The prioritized buffer.
+        """
         if not isinstance(buffer, Buffer) or isinstance(buffer, Prioritized):
             raise ValueError(
                 f"buffer: expected a ReplayBuffer or TrajectoryBuffer, got {type(buffer).__name__}"
@@ -85,25 +117,54 @@ class Prioritized(Buffer):
     def fields(self) -> Fields:
         return self.buffer.fields
 
-    def sample(self, batch_size: int, beta: Any = 0.4) -> tuple[Self, PrioritizedSample]:
-        """`draw` with the buffer's own key. Gives `(buffer, sample)`."""
+    def sample(self, batch_size: int, beta: ArrayLike = 0.4) -> tuple[Self, PrioritizedSample]:
+        """`draw` with the buffer's own key.
+
+        Args:
+            batch_size: The number of items: static, and at most `size`.
+            beta: The importance-sampling exponent: a scalar in [0, 1].
+
+        Returns:
+            `(buffer, sample)`: the buffer with its key advanced, and a `PrioritizedSample`.
+        """
         return self._sample(batch_size, _check_beta(beta))
 
-    def draw(self, key: Array, batch_size: int, beta: Any = 0.4) -> PrioritizedSample:
-        """Draw one item from each of `batch_size` equal parts of the total priority.
+    def draw(self, key: Array, batch_size: int, beta: ArrayLike = 0.4) -> PrioritizedSample:
+        """Sample by priority, stratified: one item from each of `batch_size` equal ranges.
 
-        The weights are `probabilities ** -beta`, divided by the batch's largest.
+            weights = probabilities ** -beta / max(probabilities ** -beta)
+
+        Args:
+            key: A random key.
+            batch_size: The number of items: static, and at most `size`.
+            beta: The importance-sampling exponent: a scalar in [0, 1].
+
+        Returns:
+            The batch with its weights, probabilities and handles, all `[batch_size, ...]`.
         """
         return jitted_draw(self, key, self._check_batch_size(batch_size), _check_beta(beta))
 
     def can_sample(self, batch_size: int) -> Array:
-        """Whether at least `batch_size` items are stored, and one has a priority above 0."""
+        """Say whether a batch can be drawn.
+
+        Args:
+            batch_size: The number of items.
+
+        Returns:
+            One bool: whether that many are stored, and at least one has a priority above 0.
+        """
         return super().can_sample(batch_size) & (self.tree.total > 0)
 
-    def update_priorities(self, handles: Handles, priorities: Any) -> Self:
+    def update_priorities(self, handles: Handles, priorities: ArrayLike) -> Self:
         """Set the priorities of sampled items, except those overwritten since.
 
-        Of several for one item, the largest wins. An item of priority 0 is never drawn again.
+        Args:
+            handles: From a `PrioritizedSample`. Of several for one item, the largest priority wins.
+            priorities: Finite values of 0 or more, such as absolute TD errors, `[batch_size]`.
+                An item of priority 0 is never drawn again.
+
+        Returns:
+            The buffer with those priorities.
         """
         self._check_single()
         if not isinstance(handles, Handles):
@@ -115,7 +176,7 @@ class Prioritized(Buffer):
             lambda x: (x >= 0) & (x < np.inf),
             priorities,
         )
-        # The items stay out of the jitted outputs, where an eager call would copy them.
+        # The jitted call returns only what changes: outside `jit`, it would copy the items too.
         return self.replace(
             **_update(self, checks.as_arrays("handles", handles), priorities, valid)
         )
@@ -140,7 +201,7 @@ class Prioritized(Buffer):
             lap=self.lap + (self.cursor.head + added) // self.capacity,
         )
 
-    def _draw(self, key: Array, batch_size: int, beta: Any = 0.4) -> PrioritizedSample:
+    def _draw(self, key: Array, batch_size: int, beta: ArrayLike = 0.4) -> PrioritizedSample:
         (slots, weights), total = self.tree.draw(key, batch_size), self.tree.total
         # In logarithms, because the ratio of two extreme priorities can overflow.
         log_weights = jnp.asarray(beta, jnp.float32) * (jnp.log(total) - jnp.log(weights))
@@ -158,7 +219,7 @@ class Prioritized(Buffer):
 
     def _weigh(self, priorities: Array) -> Array:
         """`priorities ** alpha`, in a range where no sum overflows and only 0 gives 0."""
-        # A CPU takes powers one at a time, and ten times longer.
+        # As exp(alpha * log(p)): on CPU, `**` is not vectorised and takes ten times as long.
         logs = jnp.log(jnp.where(priorities > 0, priorities, 1))
         powers = jnp.where(self.alpha == 1, priorities, jnp.exp(self.alpha * logs))
         weights = powers.clip(_FLOAT32.tiny, _FLOAT32.max / 2 / self.capacity)
@@ -187,7 +248,7 @@ class Prioritized(Buffer):
         return [f"over {type(self.buffer).__name__}", *self.buffer.details()]
 
 
-def _check_beta(beta: Any) -> Any:
+def _check_beta(beta: ArrayLike) -> ArrayLike:
     checks.check_fraction(beta=beta)
     return checks.check_shape("beta", beta, ())
 
@@ -200,7 +261,7 @@ def _tree_of_ones(size: Array, capacity: int) -> SumTree:
 @jax.jit
 def _update(
     buffer: Prioritized, handles: Handles, priorities: Array, valid: Array
-) -> dict[str, Any]:
+) -> dict[str, PyTree]:
     if not priorities.size:
         return {}
     slots, valid = handles.slot.ravel().astype(jnp.uint32), valid.ravel()

@@ -1,9 +1,10 @@
 """Uniform experience replay (Lin 1992; Mnih et al. 2015)."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.buffers.base import RingBuffer
 from pulsatrix_jax.buffers.fields import Fields
@@ -15,7 +16,7 @@ from pulsatrix_jax.core.types import PyTree
 
 
 class ReplayBuffer(RingBuffer):
-    """The newest `capacity` items, sampled uniformly. Build one with `create` or `like`.
+    """Uniform experience replay of the newest `capacity` items. Build one with `create` or `like`.
 
     >>> buffer = ReplayBuffer.like(0, capacity=3).add(jnp.arange(5))
     >>> buffer.contents().tolist()
@@ -23,8 +24,20 @@ class ReplayBuffer(RingBuffer):
     """
 
     @classmethod
-    def create(cls, capacity: int, observation_dim: int, action_dim: int, seed: Any = 42) -> Self:
-        """An empty buffer of `Transition`s with float32 rows. A discrete action has width 1."""
+    def create(
+        cls, capacity: int, observation_dim: int, action_dim: int, seed: ArrayLike = 42
+    ) -> Self:
+        """Make an empty buffer of `Transition`s with flat float32 observations and actions.
+
+        Args:
+            capacity: The most transitions that are kept.
+            observation_dim: The length of an observation.
+            action_dim: The length of an action: 1 for a discrete one.
+            seed: Seeds the key that `sample` uses; see `key_from_seed`.
+
+        Returns:
+            The buffer.
+        """
         observation, action = (
             ShapeDtypeStruct((checks.check_size(name, width),), jnp.float32)
             for name, width in (("observation_dim", observation_dim), ("action_dim", action_dim))
@@ -33,7 +46,16 @@ class ReplayBuffer(RingBuffer):
         return cls.like(Transition(observation, action, reward, observation, False), capacity, seed)
 
     @classmethod
-    def like(cls, example: PyTree, capacity: int, seed: Any = 42) -> Self:
-        """An empty buffer of items with the structure, shapes and dtypes of `example`."""
+    def like(cls, example: PyTree, capacity: int, seed: ArrayLike = 42) -> Self:
+        """Make an empty buffer for any pytree of arrays.
+
+        Args:
+            example: One item, which gives the structure, shapes and dtypes. It is not stored.
+            capacity: The most items that are kept.
+            seed: Seeds the key that `sample` uses; see `key_from_seed`.
+
+        Returns:
+            The buffer.
+        """
         capacity = checks.check_size("capacity", capacity)
         return cls(key_from_seed(seed), Ring.empty(Fields.of(example), capacity))

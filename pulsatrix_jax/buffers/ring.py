@@ -7,13 +7,13 @@ sum of two of them overflows.
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.typing import DTypeLike
 
 from pulsatrix_jax.buffers import packing
 from pulsatrix_jax.buffers.fields import Field, Fields
@@ -31,6 +31,7 @@ class Cursor(struct.PyTreeNode):
 
     @classmethod
     def empty(cls, capacity: int) -> "Cursor":
+        """The cursor of an empty ring."""
         return cls(jnp.zeros((), jnp.uint32), jnp.zeros((), jnp.int32), capacity)
 
     def claim(self, count: int, mask: Array | None) -> tuple["Cursor", Array]:
@@ -53,7 +54,7 @@ class Cursor(struct.PyTreeNode):
         return self.replace(head=self._wrap(self.head + added, count), size=size), slots
 
     def slots(self, ages: Array) -> Array:
-        """The slots of the items of these ages. The map is its own inverse."""
+        """Convert ages to slots. The same formula converts slots to ages."""
         return self._wrap(self.head + (np.uint32(self.capacity - 1) - ages.astype(jnp.uint32)), 1)
 
     def _wrap(self, position: Array, count: int) -> Array:
@@ -66,7 +67,7 @@ class Cursor(struct.PyTreeNode):
 class Ring(struct.PyTreeNode):
     """The newest `capacity` items, packed. An unwritten slot holds a blank item.
 
-    Slots are dealt out in turn to `streams`, and each stream's rows lie together: a run of one
+    Slot `i` belongs to stream `i % streams`, and each stream is contiguous in memory: a run of one
     environment's steps is then up to twice as fast to read.
     """
 
@@ -77,6 +78,7 @@ class Ring(struct.PyTreeNode):
 
     @classmethod
     def empty(cls, fields: Fields, capacity: int, streams: int = 1) -> "Ring":
+        """A ring of blank items."""
         return cls(Cursor.empty(capacity), _blank_arrays(fields, capacity), fields, streams)
 
     def write(self, values: list[Array], mask: Array | None) -> "Ring":
@@ -133,7 +135,7 @@ def _blank_arrays(fields: Fields, capacity: int) -> tuple[Array, ...]:
     return tuple(jnp.broadcast_to(row, (capacity, *row.shape[1:])) for row in rows)
 
 
-def blank(dtype: Any, shape: Shape) -> Array:
+def blank(dtype: DTypeLike, shape: Shape) -> Array:
     """What stands in for data that is not there: NaN in floats, and 0 in other dtypes."""
     if jnp.issubdtype(dtype, jnp.inexact):
         return jnp.full(shape, jnp.nan, dtype)

@@ -1,13 +1,14 @@
 """A `[num_steps, num_envs]` table of on-policy steps, filled in any order."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, ShapeDtypeStruct
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.buffers import tables
 from pulsatrix_jax.buffers.display import rollout_html, rollout_repr, tree_nbytes
@@ -36,7 +37,17 @@ _TABLES = {
 
 
 class RolloutBatch(struct.PyTreeNode):
-    """Flat rows for learning, where `row = step * num_envs + env`. `mask` marks those to use."""
+    """A rollout flattened for learning, where `row = step * num_envs + env`.
+
+    Attributes:
+        observations: With leaves `[rows, ...]`.
+        actions: With leaves `[rows, ...]`.
+        old_log_probs: The log-probabilities of the actions when they were taken, `[rows]`.
+        old_values: The value estimates at that time, `[rows]`.
+        advantages: `[rows]`.
+        returns: The value targets, `[rows]`.
+        mask: Bools `[rows]`: the rows to use, which are written and not excluded.
+    """
 
     observations: PyTree
     actions: PyTree
@@ -48,9 +59,26 @@ class RolloutBatch(struct.PyTreeNode):
 
 
 class RolloutBuffer(struct.PyTreeNode, repr=False):
-    """Steps of one rollout and their advantages. Unwritten cells never enter an estimate.
+    """The steps of one on-policy rollout, and their advantages. Build one with `create` or `like`.
 
-    Every field is a table with leading axes `[num_steps, num_envs]`. Set one with `replace`.
+    Every array is a table with leading axes `[num_steps, num_envs]`. Set one with `replace`.
+    Unwritten cells never enter an estimate.
+
+    Attributes:
+        stored_observations: `observations`, in the dtypes that they are written in.
+        stored_actions: `actions`, likewise.
+        rewards: The rewards.
+        values: The value estimates of the observations.
+        log_probs: The behaviour policy's log-probabilities of the actions.
+        terminated: Whether the task ended at each step.
+        truncated: Whether the episode was cut short there.
+        final_values: The bootstrap values of truncated episodes.
+        has_final_value: Where one was given.
+        written: The cells that `add` or `add_step` has filled.
+        advantages: From the latest estimate.
+        returns: The value targets from the latest estimate.
+        excluded: The written cells that the latest estimate left out, past its `valid_steps`.
+        fields: The shapes and dtypes of one cell.
     """
 
     stored_observations: PyTree
@@ -66,18 +94,35 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
     advantages: Array
     returns: Array
     excluded: Array
-    """The written cells that the latest estimate left out, for lying past its `valid_steps`."""
     fields: Fields = struct.field(pytree_node=False)
 
     @classmethod
     def create(cls, num_steps: int, num_envs: int, obs_dim: int) -> Self:
-        """An empty buffer for float32 observation rows and discrete actions."""
+        """Make an empty buffer for flat float32 observations and discrete actions.
+
+        Args:
+            num_steps: The length of a rollout.
+            num_envs: The number of environments.
+            obs_dim: The length of an observation.
+
+        Returns:
+            The buffer.
+        """
         observation = ShapeDtypeStruct((checks.check_size("obs_dim", obs_dim),), jnp.float32)
         return cls.like(Transition(observation, np.int32(0), 0, 0, False), num_steps, num_envs)
 
     @classmethod
     def like(cls, example: Transition, num_steps: int, num_envs: int) -> Self:
-        """An empty buffer for observations and actions like those of one `example` transition."""
+        """Make an empty buffer for any observations and actions.
+
+        Args:
+            example: One transition, whose observation and action give the shapes and dtypes.
+            num_steps: The length of a rollout.
+            num_envs: The number of environments.
+
+        Returns:
+            The buffer.
+        """
         if not isinstance(example, Transition):
             raise ValueError(f"example: expected a Transition, got {type(example).__name__}")
         shape = checks.check_size("num_steps", num_steps), checks.check_size("num_envs", num_envs)
@@ -140,52 +185,112 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
         return rollout_html(self)
 
     def reset(self) -> Self:
-        """Return an empty buffer of the same shape."""
+        """Clear every cell.
+
+        Returns:
+            An empty buffer of the same shape.
+        """
         return jax.tree.map(jnp.zeros_like, self)
 
     def add(
         self,
-        step: Any,
-        env_id: Any,
+        step: ArrayLike,
+        env_id: ArrayLike,
         observation: PyTree,
         action: PyTree,
-        reward: Any,
-        value: Any,
-        log_prob: Any,
-        terminated: Any,
-        truncated: Any,
-        final_value: Any = None,
+        reward: ArrayLike,
+        value: ArrayLike,
+        log_prob: ArrayLike,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+        final_value: ArrayLike | None = None,
     ) -> Self:
-        """Write one cell. `final_value` is the value of a truncated episode's last observation."""
+        """Write one step of one environment.
+
+        Args:
+            step: The row, below `num_steps`. A traced index out of range writes nothing.
+            env_id: The column, below `num_envs`, likewise.
+            observation: One observation.
+            action: The action taken in it.
+            reward: A scalar.
+            value: The observation's value estimate, a scalar.
+            log_prob: The action's log-probability, a scalar.
+            terminated: Whether the task ended.
+            truncated: Whether the episode was cut short.
+            final_value: The value of a truncated episode's last observation; by default `value`.
+
+        Returns:
+            The buffer with that cell.
+        """
         index = tuple(map(tables.check_index, ("step", "env_id"), (step, env_id), self.shape))
         cell = (observation, action, reward, value, log_prob, terminated, truncated)
         return _write(self, index, self._flatten(cell, final_value))
 
     def add_step(
         self,
-        step: Any,
+        step: ArrayLike,
         observation: PyTree,
         action: PyTree,
-        reward: Any,
-        value: Any,
-        log_prob: Any,
-        terminated: Any,
-        truncated: Any,
-        final_value: Any = None,
+        reward: ArrayLike,
+        value: ArrayLike,
+        log_prob: ArrayLike,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+        final_value: ArrayLike | None = None,
     ) -> Self:
-        """`add` for all environments at once: every argument has a leading `num_envs` axis."""
+        """Write one step of all environments.
+
+        Args:
+            step: The row, below `num_steps`. A traced index out of range writes nothing.
+            observation: With leaves `[num_envs, ...]`.
+            action: With leaves `[num_envs, ...]`.
+            reward: `[num_envs]`.
+            value: The observations' value estimates, `[num_envs]`.
+            log_prob: The actions' log-probabilities, `[num_envs]`.
+            terminated: Bools `[num_envs]`: whether the task ended.
+            truncated: Bools `[num_envs]`: whether the episode was cut short.
+            final_value: As in `add`, `[num_envs]`.
+
+        Returns:
+            The buffer with that row.
+        """
         row = (observation, action, reward, value, log_prob, terminated, truncated)
         index = tables.check_index("step", step, self.shape[0])
         return _write(self, (index,), self._flatten(row, final_value))
 
-    def compute_advantages(self, last_values: Any, gamma: Any, gae_lambda: Any) -> Self:
-        """Fill `advantages` and `returns` by GAE. `last_values` follow each last written row."""
+    def compute_advantages(
+        self, last_values: ArrayLike, gamma: ArrayLike, gae_lambda: ArrayLike
+    ) -> Self:
+        """Estimate advantages by `gae`.
+
+        Args:
+            last_values: The bootstrap after each environment's last written step, `[num_envs]`.
+            gamma: The discount factor, in [0, 1].
+            gae_lambda: The trace decay, in [0, 1].
+
+        Returns:
+            The buffer with `advantages` and `returns` filled.
+        """
         return self._estimate(gae, self.shape[0], last_values, gamma=gamma, gae_lambda=gae_lambda)
 
     def compute_advantages_partial(
-        self, valid_steps: Any, last_values: Any, gamma: Any, gae_lambda: Any
+        self,
+        valid_steps: ArrayLike,
+        last_values: ArrayLike,
+        gamma: ArrayLike,
+        gae_lambda: ArrayLike,
     ) -> Self:
-        """`compute_advantages` over the first `valid_steps` rows, a count that may be traced."""
+        """`compute_advantages` over the first rows only.
+
+        Args:
+            valid_steps: The number of rows. It may be traced; out of range, it changes nothing.
+            last_values: The bootstrap after each environment's last such step, `[num_envs]`.
+            gamma: The discount factor, in [0, 1].
+            gae_lambda: The trace decay, in [0, 1].
+
+        Returns:
+            The buffer with `advantages` and `returns` filled, and later rows `excluded`.
+        """
         valid_steps, valid = tables.check_index("valid_steps", valid_steps, self.shape[0] + 1)
         new = self._estimate(gae, valid_steps, last_values, gamma=gamma, gae_lambda=gae_lambda)
         names = ("advantages", "returns", "excluded")
@@ -195,13 +300,24 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
 
     def compute_vtrace_advantages(
         self,
-        target_log_probs: Any,
-        last_values: Any,
-        gamma: Any,
-        rho_bar: Any = 1.0,
-        c_bar: Any = 1.0,
+        target_log_probs: ArrayLike,
+        last_values: ArrayLike,
+        gamma: ArrayLike,
+        rho_bar: ArrayLike = 1.0,
+        c_bar: ArrayLike = 1.0,
     ) -> Self:
-        """Fill `advantages` and `returns` by V-trace, taking `log_probs` as the behaviour's."""
+        """Estimate advantages by `vtrace`, with `log_probs` as the behaviour policy's.
+
+        Args:
+            target_log_probs: The target policy's, for the same actions, `[num_steps, num_envs]`.
+            last_values: The bootstrap after each environment's last written step, `[num_envs]`.
+            gamma: The discount factor, in [0, 1].
+            rho_bar: Clips the importance ratio that weights TD errors.
+            c_bar: Clips the importance ratio in the trace.
+
+        Returns:
+            The buffer with `advantages` and `returns` filled.
+        """
         return self._estimate(
             vtrace,
             self.shape[0],
@@ -214,15 +330,30 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
         )
 
     def normalize_advantages(self) -> Self:
-        """Give the advantages of the estimated cells mean 0 and standard deviation 1."""
+        """Standardise the advantages of the cells that are written and not excluded.
+
+        Returns:
+            The buffer with advantages of mean 0 and standard deviation 1.
+        """
         return self.replace(advantages=standardize(self.advantages, self._usable))
 
     def get_batch(self) -> RolloutBatch:
-        """Return every cell, written or not."""
+        """Flatten every cell, written or not.
+
+        Returns:
+            A batch with leaves `[num_steps * num_envs, ...]`.
+        """
         return self.get_filled_batch(self.shape[0])
 
     def get_filled_batch(self, valid_steps: int) -> RolloutBatch:
-        """Return the cells of the first `valid_steps` rows, a count that must be static."""
+        """Flatten the cells of the first rows.
+
+        Args:
+            valid_steps: The number of rows. It must be static.
+
+        Returns:
+            A batch with leaves `[valid_steps * num_envs, ...]`.
+        """
         valid_steps = checks.check_size("valid_steps", valid_steps, low=0, high=self.shape[0])
         batch = RolloutBatch(
             observations=self.observations,
@@ -236,11 +367,22 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
         return trees.merge_leading_axes(jax.tree.map(lambda x: x[:valid_steps], batch))
 
     def shard_axes(self) -> int:
-        """Each shard has a buffer of its own."""
+        """Say how the buffer is sharded.
+
+        Returns:
+            0: each shard has a buffer of its own.
+        """
         return 0
 
     def stored_blocks(self, name: str) -> Iterator[Block]:
-        """On disk, each table has its public name and dtype."""
+        """Lay the buffer out for a checkpoint.
+
+        Args:
+            name: The buffer's path in the saved pytree.
+
+        Returns:
+            One block for each table, with its public name and dtype.
+        """
         example = self.fields.example()
         dtypes = iter(jax.tree.leaves([example["observation"], example["action"]]))
         for path, leaf in jax.tree.leaves_with_path(self):
@@ -253,12 +395,16 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
     def _usable(self) -> Array:
         return self.written & ~self.excluded
 
-    def _flatten(self, arguments: tuple[Any, ...], final_value: Any) -> list[Any]:
+    def _flatten(self, arguments: tuple[PyTree, ...], final_value: ArrayLike | None) -> list[Array]:
         final = (0.0, False) if final_value is None else (final_value, True)
         return self.fields.flatten(dict(zip(_TABLES, (*arguments, *final, True), strict=True)))
 
     def _estimate(
-        self, estimator: Callable[..., Any], valid_steps: Any, last_values: Any, **options: Any
+        self,
+        estimator: Callable[..., tuple[Array, Array]],
+        valid_steps: ArrayLike,
+        last_values: ArrayLike,
+        **options: ArrayLike,
     ) -> Self:
         last_values = checks.check_shape("last_values", last_values, (self.shape[1],))
         next_values, mask = _bootstraps(self, valid_steps, last_values)
@@ -279,7 +425,9 @@ class RolloutBuffer(struct.PyTreeNode, repr=False):
 
 
 @jax.jit
-def _write(buffer: RolloutBuffer, index: tuple[tables.Index, ...], values: list[Any]) -> Any:
+def _write(
+    buffer: RolloutBuffer, index: tuple[tables.Index, ...], values: list[Array]
+) -> RolloutBuffer:
     values = buffer.fields.conform(values, buffer.written.shape[len(index) :])
     cells = {_TABLES[name]: cell for name, cell in buffer.fields.unflatten(values).items()}
     return buffer.replace(**tables.write({n: getattr(buffer, n) for n in cells}, index, cells))
@@ -293,7 +441,8 @@ def _bootstraps(
     steps = jnp.arange(buffer.shape[0], dtype=jnp.int32)[:, None]
     mask = buffer.written & (steps < jnp.asarray(valid_steps, jnp.int32))
     is_last = steps == jnp.where(mask, steps, -1).max(0, keepdims=True)
-    # Before a gap the successor is unknown, as it is for a truncation without `final_value`.
+    # Before an unwritten cell the next value is unknown, so a step bootstraps from its own value,
+    # as does a truncation without `final_value`.
     next_values = jnp.where(following(mask), following(buffer.values), buffer.values)
     next_values = jnp.where(is_last, last_values[None].astype(buffer.values.dtype), next_values)
     final_values = jnp.where(buffer.has_final_value, buffer.final_values, buffer.values)

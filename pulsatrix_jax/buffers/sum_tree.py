@@ -31,6 +31,7 @@ class SumTree(struct.PyTreeNode):
 
     @classmethod
     def of(cls, weights: Array, fan_out: int | None = None) -> "SumTree":
+        """Build the tree over `[length]` weights. The default `fan_out` suits the platform."""
         if fan_out is None:
             fan_out = CPU_FAN_OUT if on_cpu() else ACCELERATOR_FAN_OUT
         levels = [_as_rows(weights, fan_out)]
@@ -40,14 +41,17 @@ class SumTree(struct.PyTreeNode):
 
     @property
     def fan_out(self) -> int:
+        """The number of children of a node."""
         return self.levels[0].shape[-1]
 
     @property
     def weights(self) -> Array:
+        """The leaves, `[length]`."""
         return self.levels[0].reshape(-1)[: self.length]
 
     @property
     def total(self) -> Array:
+        """The sum of all weights."""
         return self.levels[-1].sum((-2, -1))
 
     def set(self, slots: Array, weights: Array, valid: Array) -> "SumTree":
@@ -63,7 +67,7 @@ class SumTree(struct.PyTreeNode):
         for level in self.levels[1:]:
             below = levels[-1]
             slots //= self.fan_out
-            if len(below) <= 4 * len(slots):  # Summing every row is cheaper than finding some.
+            if len(below) <= 4 * len(slots):  # Few rows: summing all beats a gather and a scatter.
                 levels.append(_as_rows(materialize(_sum_rows(below)), self.fan_out))
             else:
                 rows = jnp.minimum(slots, len(below) - 1)
@@ -77,16 +81,16 @@ class SumTree(struct.PyTreeNode):
         coarse, fine = materialize(jax.random.uniform(fast_key(key), (2, count), jnp.float32))
         total = self.total
         mass = (jnp.arange(count, dtype=jnp.float32) + coarse) / count * total
-        # One float32 cannot tell millions of slots apart, so on entering a small enough subtree,
-        # a draw takes a new position in it.
+        # One float32 cannot tell millions of slots apart. So on entering a subtree lighter than
+        # `small`, a draw takes its position there from a second uniform number, `fine`.
         small = total / max(count, 256)
         slots, weights = jnp.zeros(count, jnp.uint32), jnp.broadcast_to(total, (count,))
         for level in reversed(self.levels):
             child, before, weight = _choose(level.at[slots].get(mode="promise_in_bounds"), mass)
             mass = jnp.where((weight < small) & (weights >= small), fine * weight, mass - before)
             slots, mass, weights = map(materialize, (slots * self.fan_out + child, mass, weight))
-        # Slots that depend on the weights put this read before any later write of the tree, which
-        # spares jax 0.10 a copy of it.
+        # Making the slots depend on the weights orders this read before a later update of those
+        # slots. Without that order, jax 0.10 copies the tree.
         return jnp.where(weights > 0, slots, 0), weights
 
     def stored_blocks(self, name: str) -> Iterator[Block]:

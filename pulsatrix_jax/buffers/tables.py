@@ -2,31 +2,30 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.stored import Codec
 from pulsatrix_jax.core.tuning.fusion import writable_dtype
 from pulsatrix_jax.core.types import PyTree, Shape
 
-Index = tuple[Any, Any]
+Index = tuple[Array, Array]
 """A position on one axis, and whether it is in range."""
 
 
 def empty(example: PyTree, shape: Shape) -> PyTree:
     """A table of zeros for each leaf of one cell."""
-
     return jax.tree.map(lambda x: jnp.zeros(shape + x.shape, writable_dtype(x.dtype)), example)
 
 
-def check_index(name: str, position: Any, count: int) -> Index:
+def check_index(name: str, position: ArrayLike, count: int) -> Index:
     """Raise `ValueError` if a concrete position is not below `count`."""
-    position = checks.check_shape(name, position, ())
-    return position, checks.require_index(name, position, count)
+    index = checks.check_shape(name, position, ())
+    return index, checks.require_index(name, index, count)
 
 
 def write(tables: PyTree, index: tuple[Index, ...], values: PyTree) -> PyTree:
@@ -39,7 +38,7 @@ def write(tables: PyTree, index: tuple[Index, ...], values: PyTree) -> PyTree:
 
 
 def viewed_like(tree: PyTree, example: PyTree) -> PyTree:
-    """Read the bits of each leaf in its counterpart's dtype: into a table's, or back."""
+    """Bitcast each leaf to the dtype of its counterpart in `example`."""
     return jax.tree.map(
         lambda x, like: x if x.dtype == like.dtype else x.view(like.dtype), tree, example
     )
@@ -47,10 +46,10 @@ def viewed_like(tree: PyTree, example: PyTree) -> PyTree:
 
 @dataclasses.dataclass(frozen=True)
 class Viewed(Codec):
-    """Stores a table in the dtype of its values, whatever it is written in."""
+    """Saves a table in the dtype of its values, where it is held bitcast to another."""
 
-    stored_dtype: Any
-    leaf_dtype: Any
+    stored_dtype: DTypeLike
+    leaf_dtype: DTypeLike
 
     def to_stored(self, leaves: Sequence[Array]) -> Sequence[Array]:
         return [leaves[0].view(self.stored_dtype)]

@@ -1,12 +1,13 @@
 """Replay that knows which step follows which, for n-step targets, sequences and frame stacks."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.buffers.base import RingBuffer, blank_unless
 from pulsatrix_jax.buffers.fields import Fields
@@ -21,10 +22,18 @@ from pulsatrix_jax.core.types import PyTree, Shape
 
 
 class TrajectoryBuffer(RingBuffer):
-    """One stream of transitions per environment. Every stored step can start a sample.
+    """Replay of one stream of transitions per environment. Build one with `like`.
 
-    Steps lie in one ring, a whole time step after another, so the step that follows the one of
-    age `a` has age `a - num_envs`.
+    Every stored step can start a sample. `add` takes leaves `[num_envs, ...]` with one bool as its
+    mask, or `[T, num_envs, ...]` with a mask `[T]`. Steps lie in one ring, a whole time step after
+    another, so the step that follows the one of age `a` has age `a - num_envs`.
+
+    Attributes:
+        view: Turns consecutive steps into a sampled item.
+        num_envs: The number of streams.
+        frame_stack: The frames in a sampled observation, or None.
+        padding: What fills a stack before an episode's start: "reset" or "zero".
+        gaps: For each time step in the ring, whether the next one stored does not continue it.
     """
 
     view: View
@@ -32,7 +41,6 @@ class TrajectoryBuffer(RingBuffer):
     frame_stack: int | None = struct.field(pytree_node=False)
     padding: str = struct.field(pytree_node=False)
     gaps: Array
-    """For each time step in the ring, whether a mask skipped the one that came next."""
 
     @classmethod
     def like(
@@ -41,16 +49,25 @@ class TrajectoryBuffer(RingBuffer):
         capacity: int,
         num_envs: int,
         view: View,
-        seed: Any = 42,
+        seed: ArrayLike = 42,
         *,
         frame_stack: int | None = None,
         padding: str = "reset",
     ) -> Self:
-        """An empty buffer of `capacity` transitions like `example`, sampled through `view`.
+        """Make an empty buffer.
 
-        With `frame_stack=k`, add single frames: each sampled observation is the last `k`, oldest
-        first, on a new leading axis. Before an episode's start they repeat its first frame, or
-        are 0 with `padding="zero"`.
+        Args:
+            example: One transition of one environment, which gives the shapes and dtypes.
+            capacity: The most transitions that are kept, in all: a multiple of `num_envs`.
+            num_envs: The number of environments.
+            view: What a sample is, such as `NStep(n, gamma)` or `Window(length)`.
+            seed: Seeds the key that `sample` uses; see `key_from_seed`.
+            frame_stack: If `k`, `example` and `add` hold single frames, and a sampled observation
+                is the last `k`, oldest first, on a new leading axis.
+            padding: Before an episode's start, "reset" repeats its first frame and "zero" gives 0.
+
+        Returns:
+            The buffer.
         """
         capacity = checks.check_size("capacity", capacity)
         num_envs = checks.check_size("num_envs", num_envs)
@@ -74,7 +91,7 @@ class TrajectoryBuffer(RingBuffer):
         return cls(
             key=key_from_seed(seed),
             ring=Ring.empty(_fields_of(example), slots, num_envs),
-            # A copy, so that donating the buffer leaves the caller's gamma alive.
+            # A copy, so that donating the buffer to `jit` does not delete the caller's gamma.
             view=jax.tree.map(lambda leaf: jnp.array(leaf, float), checks.as_arrays("view", view)),
             num_envs=num_envs,
             frame_stack=frame_stack,
@@ -103,7 +120,8 @@ class TrajectoryBuffer(RingBuffer):
         new, count = self.add(steps), np.size(steps.reward)
         if not 0 < count < self.ring.cursor.capacity:
             return new
-        # Read after the write: before it, jax 0.10 would copy the ring.
+        # Mark a gap unless these steps continue the previous ones. Those are read from the new
+        # ring, since reading the old one would make jax 0.10 copy it.
         before = new.ring.read(count + jnp.arange(self.num_envs - 1, -1, -1, dtype=jnp.int32))
         goes_on = before.done | jax.tree.reduce(
             jnp.logical_and,
@@ -153,13 +171,13 @@ class TrajectoryBuffer(RingBuffer):
         return [f"{self.num_envs} envs", f"{type(self.view).__name__} of {self.view.span}", *stack]
 
     def batch_at(self, ages: Array) -> PyTree:
-        ages = materialize(ages)  # Several reads derive from them.
+        ages = materialize(ages)  # Computed once, not again in each read below.
 
         def later(offsets: Array) -> Array:
             return ages.reshape(-1, *[1] * (offsets.ndim - 1)) - offsets * self.num_envs
 
         count = jnp.ones_like(ages)
-        if self.view.span > 1:  # The last step of the span ends it in any case.
+        if self.view.span > 1:  # An item ends at its span anyway, so the last step goes unchecked.
             path = later(jnp.arange(self.view.span - 1, dtype=jnp.int32)[None])
             ends = self._breaks(jnp.maximum(path, 0)) | (path < self.num_envs)
             count = materialize(_first(ends) + 1)
@@ -176,7 +194,7 @@ class TrajectoryBuffer(RingBuffer):
         count, axis = self.frame_stack, ages.ndim
         back = jnp.arange(count, dtype=jnp.int32).reshape((1,) * axis + (count,))
         earlier = ages[..., None] + back * self.num_envs
-        # Counting back, the stack starts after the first break, or step that was never written.
+        # A stack reaches back only as far as the latest episode end, gap or unwritten step.
         written = earlier < self.ring.cursor.size
         foreign = (self._breaks(jnp.where(written, earlier, 0)) | ~written) & (back > 0)
         depth = materialize(_first(foreign))[..., None]

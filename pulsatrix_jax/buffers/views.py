@@ -2,12 +2,12 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks, trees
 from pulsatrix_jax.core.nodes import Polymorphic
@@ -18,7 +18,10 @@ Reader = Callable[[Array], Transition]
 
 
 class View(Polymorphic, abc.ABC):
-    """A rule that turns up to `span` consecutive steps into one sampled item."""
+    """A rule by which a `TrajectoryBuffer` turns up to `span` consecutive steps into one item.
+
+    A subclass defines `span` and `build`, and may override `check`.
+    """
 
     @property
     @abc.abstractmethod
@@ -27,16 +30,30 @@ class View(Polymorphic, abc.ABC):
 
     @abc.abstractmethod
     def build(self, read: Reader, count: Array) -> PyTree:
-        """Make a batch. `read(offsets)` gives the steps that many after each start.
+        """Subclass hook: make a batch from the steps that follow each sampled start.
 
-        `count` is how many are real: from the start to an episode end, a gap or the newest step.
+        Args:
+            read: Maps int32 offsets `[batch]`, `[batch, k]` or `[1, k]` to the steps that many
+                after each start: a `Transition` with leaves `[batch, ...]` or `[batch, k, ...]`.
+            count: int32 `[batch]`, from 1 to `span`: how many steps are valid. They run from the
+                start to an episode end, a gap or the newest step.
+
+        Returns:
+            Any pytree with leaves `[batch, ...]`.
         """
 
     def check(self) -> None:
-        """Raise `ValueError` if a concrete field is out of range."""
+        """Subclass hook: raise `ValueError` if a concrete field is out of range."""
 
     def path(self, count: Array) -> tuple[Array, Array]:
-        """Every offset of the span, and a `[batch, span]` mask of the real ones."""
+        """List the offsets of the whole span, for `build` to read.
+
+        Args:
+            count: As `build` gets it, `[batch]`.
+
+        Returns:
+            `(offsets, mask)`: int32 `[1, span]`, and bools `[batch, span]` for the valid steps.
+        """
         offsets = jnp.arange(self.span, dtype=jnp.int32)[None]
         return offsets, offsets < count[:, None]
 
@@ -44,18 +61,26 @@ class View(Polymorphic, abc.ABC):
 class NStepBatch(Transition):
     """Transitions over `k` steps, whose target is `reward + discount * value(next_observation)`.
 
-    `discount` is `gamma**k`, or 0 if terminated. The flags are the last step's, and `extras` the
-    first's.
+    `reward` is the discounted sum. `next_observation` and the flags are the last step's;
+    `observation`, `action` and `extras` are the first's.
+
+    Attributes:
+        discount: `gamma**k`, or 0 if terminated, `[batch]`.
     """
 
-    discount: Any = struct.field(kw_only=True)
+    discount: Array = struct.field(kw_only=True)
 
 
 class NStep(View):
-    """Join up to `n` steps into one transition, with their rewards discounted by `gamma`."""
+    """N-step transitions, sampled as an `NStepBatch`.
+
+    Args:
+        n: The most steps that are joined. An episode end, a gap or the newest step leaves fewer.
+        gamma: The discount factor: a scalar in [0, 1].
+    """
 
     n: int = struct.field(pytree_node=False)
-    gamma: Any
+    gamma: ArrayLike
 
     def __post_init__(self) -> None:
         checks.normalize_sizes(self, "n")
@@ -90,10 +115,13 @@ class NStep(View):
 
 
 class NStepPathBatch(NStepBatch):
-    """An `NStepBatch` with the observations on the way, as `[batch, n - 1, ...]`.
+    """An `NStepBatch` with its intermediate observations.
 
-    Entry `i` of `path_observations` is `i + 1` steps on, and `path_discounts` has `gamma**(i + 1)`
-    for it. From `next_observation` on, the discounts are 0 and the last observation repeats.
+    From `next_observation` on, the discounts are 0 and the last step's observation repeats.
+
+    Attributes:
+        path_observations: With leaves `[batch, n - 1, ...]`. Entry `i` is `i + 1` steps on.
+        path_discounts: `gamma**(i + 1)` for entry `i`, `[batch, n - 1]`.
     """
 
     path_observations: PyTree = struct.field(kw_only=True)
@@ -101,7 +129,10 @@ class NStepPathBatch(NStepBatch):
 
 
 class NStepPath(NStep):
-    """`NStep` for targets with a term at every step, as a soft target has an entropy."""
+    """`NStep` with the intermediate observations, sampled as an `NStepPathBatch`.
+
+    It serves targets with a term at every step, such as SAC's entropy bonus.
+    """
 
     def build(self, read: Reader, count: Array) -> NStepPathBatch:
         offsets, real = (x[:, 1:] for x in self.path(count))
@@ -116,14 +147,23 @@ class NStepPath(NStep):
 
 
 class WindowBatch(struct.PyTreeNode):
-    """Sequences: `steps` has leaves `[batch, length, ...]`, which are 0 where `mask` is false."""
+    """Sequences of steps, padded to one length.
+
+    Attributes:
+        steps: With leaves `[batch, length, ...]`, which are 0 where `mask` is false.
+        mask: Bools `[batch, length]`, false on padding.
+    """
 
     steps: Transition
     mask: Array
 
 
 class Window(View):
-    """Up to `length` consecutive steps of one episode."""
+    """Sequences of consecutive steps of one episode, sampled as a `WindowBatch`.
+
+    Args:
+        length: The most steps in a sequence.
+    """
 
     length: int = struct.field(pytree_node=False)
 

@@ -14,10 +14,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from pulsatrix_jax.core.messages import report_unless
 from pulsatrix_jax.core.names import simplify_name
 from pulsatrix_jax.core.types import PyTree, Shape
+
+__all__ = [
+    "as_array",
+    "check_count",
+    "check_divides",
+    "check_finite",
+    "check_flags",
+    "check_fraction",
+    "check_limit",
+    "check_non_negative",
+    "check_number_fields",
+    "check_outputs",
+    "check_positive",
+    "check_shape",
+    "check_size",
+    "check_sizes",
+    "check_threshold",
+    "evaluate_if_concrete",
+    "is_concrete",
+    "keep_concrete",
+    "leading_shape",
+    "match_name",
+    "normalize_sizes",
+    "require",
+    "require_index",
+]
 
 MAX_SIZE = 2**31 - 1
 _SPELLED_TYPES = {"int": int, "float": float, "tuple[int, ...]": tuple[int, ...]} | {
@@ -28,7 +55,14 @@ _SPELLED_TYPES = {"int": int, "float": float, "tuple[int, ...]": tuple[int, ...]
 
 
 def is_concrete(tree: PyTree) -> bool:
-    """Whether no leaf is a tracer. Values that a traced function closes over are concrete."""
+    """Say whether values are known now. Those that a traced function closes over are.
+
+    Args:
+        tree: Any pytree.
+
+    Returns:
+        Whether no leaf is a tracer.
+    """
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -45,10 +79,17 @@ def view_array(name: str, value: Any) -> Any:
 
 
 def as_array(name: str, value: Any) -> Any:
-    """`view_array`, for a value that goes on to JAX.
+    """Convert an argument to an array that is safe to pass on to JAX.
 
     JAX reads a NumPy array later and without a copy, when the caller may have refilled it, and
     wraps 64-bit integers round to 32 bits. So this copies, and refuses integers that do not fit.
+
+    Args:
+        name: The argument's name, for the error message.
+        value: Numbers or bools: an array, a scalar or nested lists.
+
+    Returns:
+        A JAX array if `value` is one or is traced, and otherwise a NumPy copy.
     """
     array = view_array(name, value)
     if isinstance(array, jax.Array):
@@ -65,7 +106,7 @@ def as_arrays(name: str, tree: PyTree) -> PyTree:
     )
 
 
-def check_fits(name: str, integers: np.ndarray, dtype: Any) -> None:
+def check_fits(name: str, integers: np.ndarray, dtype: np.dtype) -> None:
     """Raise `ValueError` unless an integer `dtype` can hold all of these."""
     if integers.size and not np.can_cast(integers.dtype, dtype):
         low, high = _limits(dtype)
@@ -79,26 +120,50 @@ def check_fits(name: str, integers: np.ndarray, dtype: Any) -> None:
 
 
 @functools.cache
-def _limits(dtype: Any) -> tuple[int, int]:
+def _limits(dtype: DTypeLike) -> tuple[int, int]:
     return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
 
 
-def keep_concrete(array: Any) -> Any:
-    """Move a concrete array to NumPy, since under `jit` any JAX operation on it gives a tracer."""
+def keep_concrete(array: ArrayLike) -> Any:
+    """Move a concrete array to NumPy, since under `jit` any JAX operation on it gives a tracer.
+
+    Args:
+        array: A concrete or traced array.
+
+    Returns:
+        A NumPy array, or the tracer as it is.
+    """
     return np.asarray(array) if is_concrete(array) else array
 
 
 def evaluate_if_concrete(*inputs: PyTree) -> contextlib.AbstractContextManager[None]:
-    """A context in which JAX operations on concrete inputs stay concrete, even under `jit`."""
+    """Keep JAX operations on concrete inputs concrete, even under `jit`.
+
+    Args:
+        *inputs: The pytrees that the operations read.
+
+    Returns:
+        A context manager, which does nothing if any input is traced.
+    """
     return jax.ensure_compile_time_eval() if is_concrete(inputs) else contextlib.nullcontext()
 
 
 def require(name: str, expected: str, holds: Callable[..., Any], value: Any, *context: Any) -> Any:
-    """Check `holds(value, *context)` elementwise, and return where it is true.
+    """Check a condition on values, elementwise.
 
     Concrete arguments are checked with NumPy, and a failure raises `ValueError`. For traced ones
     the caller must neutralise the failures, and the message appears only under `checkified`.
-    `holds` must use operators and array methods alone, so that it serves both.
+
+    Args:
+        name: The argument's name, for the error message.
+        expected: Completes the message "NAME: expected ...".
+        holds: `holds(value, *context)` gives bools. It must use operators and array methods alone,
+            so that it serves both NumPy and JAX.
+        value: The array to check.
+        *context: Other arrays that `holds` needs, such as bounds.
+
+    Returns:
+        The bools that `holds` gave.
     """
     message = f"{name}: expected {expected}"
     if is_concrete((value, context)):
@@ -115,7 +180,17 @@ def require(name: str, expected: str, holds: Callable[..., Any], value: Any, *co
 
 
 def check_size(name: str, value: Any, low: int = 1, high: int = MAX_SIZE) -> int:
-    """Return a static size as an `int`. Whole floats such as `1e6` are accepted."""
+    """Check a static size.
+
+    Args:
+        name: The argument's name, for the error message.
+        value: A concrete whole number. Whole floats such as `1e6` are accepted.
+        low: The smallest that is allowed.
+        high: The largest that is allowed.
+
+    Returns:
+        The size as an `int`.
+    """
     if type(value) is not int:
         if not is_concrete(value):
             raise ValueError(
@@ -132,24 +207,53 @@ def check_size(name: str, value: Any, low: int = 1, high: int = MAX_SIZE) -> int
 
 
 def check_sizes(name: str, values: Any, low: int = 1) -> Shape:
-    """Return one size, or a sequence of them, as a tuple."""
+    """Check a static shape.
+
+    Args:
+        name: The argument's name, for the error message.
+        values: One size or a sequence of them, as `check_size` takes.
+        low: The smallest size that is allowed.
+
+    Returns:
+        A tuple of `int`s.
+    """
     return tuple(check_size(name, n, low) for n in (values if np.iterable(values) else [values]))
 
 
 def normalize_sizes(node: Any, *names: str) -> None:
-    """Pass static fields of a frozen dataclass through `check_size`, from `__post_init__`."""
+    """Pass static fields through `check_size`, in place. Call it from `__post_init__`.
+
+    Args:
+        node: A dataclass, which may be frozen.
+        *names: The names of the fields.
+    """
     for name in names:
         object.__setattr__(node, name, check_size(name, getattr(node, name)))
 
 
 def check_divides(name: str, parts: int, whole: int) -> None:
-    """Raise `ValueError` unless `whole` splits evenly into `parts`."""
+    """Raise `ValueError` unless `whole` splits evenly into `parts`.
+
+    Args:
+        name: The name of the argument that gave `parts`, for the error message.
+        parts: The divisor.
+        whole: The number to divide.
+    """
     if whole % parts:
         raise ValueError(f"{name}: expected a divisor of {whole:,}, got {parts:,}")
 
 
 def check_shape(name: str, value: Any, *allowed: Shape) -> Any:
-    """Return `as_array(value)` if it has one of the allowed shapes."""
+    """Raise `ValueError` unless an array has one of the allowed shapes.
+
+    Args:
+        name: The argument's name, for the error message.
+        value: An array, a scalar or nested lists.
+        *allowed: The shapes. Nothing broadcasts.
+
+    Returns:
+        `as_array(name, value)`.
+    """
     return as_array(name, _with_shape(name, view_array(name, value), allowed))
 
 
@@ -166,7 +270,13 @@ def declared_type(field: dataclasses.Field[Any]) -> Any:
 
 
 def check_number_fields(node: Any, batch_shape: Shape, advice: str) -> None:
-    """Check that the fields of a dataclass that are declared as numbers hold one each."""
+    """Check the shape of a dataclass's non-static fields that are declared `int` or `float`.
+
+    Args:
+        node: The dataclass. Fields that are None are skipped.
+        batch_shape: The shape that each must have: `()` for one number.
+        advice: How to fix a wrong shape, for the end of the error message.
+    """
     for field in dataclasses.fields(node):
         value = getattr(node, field.name)
         if not field.metadata.get("pytree_node", True):
@@ -182,7 +292,16 @@ def check_number_fields(node: Any, batch_shape: Shape, advice: str) -> None:
 
 
 def check_outputs(name: str, outputs: Any, *parts: str) -> tuple[Any, ...]:
-    """Check that a user's function returned a tuple of these parts, and not an array of as many."""
+    """Check that a user's function returned a tuple of the right length, and not an array.
+
+    Args:
+        name: The function's name, for the error message.
+        outputs: What it returned.
+        *parts: A name for each entry that is expected.
+
+    Returns:
+        `outputs`.
+    """
     if not isinstance(outputs, tuple) or len(outputs) != len(parts):
         got = f"{len(outputs)} values" if isinstance(outputs, tuple) else "one value"
         raise ValueError(f"{name}: expected it to return ({', '.join(parts)}), got {got}")
@@ -190,7 +309,16 @@ def check_outputs(name: str, outputs: Any, *parts: str) -> tuple[Any, ...]:
 
 
 def leading_shape(name: str, value: Any, item_shape: Shape) -> Shape:
-    """Return the axes that `value` has in front of `item_shape`, with which it must end."""
+    """Find an array's batch axes, and raise `ValueError` unless it ends with an item's shape.
+
+    Args:
+        name: The argument's name, for the error message.
+        value: `[*batch, *item_shape]`.
+        item_shape: The shape of one item.
+
+    Returns:
+        `batch`.
+    """
     array = view_array(name, value)
     leading = array.shape[: max(array.ndim - len(item_shape), 0)]
     _with_shape(name, array, ((*leading, *item_shape),))
@@ -198,7 +326,16 @@ def leading_shape(name: str, value: Any, item_shape: Shape) -> Shape:
 
 
 def check_flags(name: str, value: Any, *allowed: Shape) -> Any:
-    """Return flags, given as bools or as 0 and 1, as a bool array."""
+    """Check the shape and values of an array of flags.
+
+    Args:
+        name: The argument's name, for the error message.
+        value: Bools, or 0 and 1.
+        *allowed: The shapes that it may have.
+
+    Returns:
+        A bool array of the same shape.
+    """
     flags = check_shape(name, value, *allowed)
     if flags.dtype == bool:
         return flags
@@ -206,40 +343,92 @@ def check_flags(name: str, value: Any, *allowed: Shape) -> Any:
     return keep_concrete(flags) != 0
 
 
-def _check_concrete(expected: str, holds: Callable[[Any], Any]) -> Callable[..., None]:
-    def check(**values: Any) -> None:
-        for name, value in values.items():
-            if type(value) in (int, float) and holds(value):
-                continue  # The usual case, at a tenth of NumPy's cost.
-            if is_concrete(value):
-                require(name, expected, holds, view_array(name, value))
+def _check_concrete(
+    expected: str, holds: Callable[[Any], Any], values: dict[str, ArrayLike]
+) -> None:
+    """For hyperparameters and physical constants: checked when concrete, trusted when traced."""
+    for name, value in values.items():
+        if type(value) in (int, float) and holds(value):
+            continue  # The usual case, at a tenth of NumPy's cost.
+        if is_concrete(value):
+            require(name, expected, holds, view_array(name, value))
 
-    return check
+
+def check_fraction(**values: ArrayLike) -> None:
+    """Raise `ValueError` unless values lie in [0, 1].
+
+    Args:
+        **values: Scalars or arrays, by the name to report. Traced ones are not checked.
+    """
+    _check_concrete("a value in [0, 1]", lambda x: (x >= 0) & (x <= 1), values)
 
 
-# Hyperparameters and physical constants: checked when concrete, trusted when traced.
-check_fraction = _check_concrete("a value in [0, 1]", lambda x: (x >= 0) & (x <= 1))
-"""Require each keyword argument to lie in [0, 1]."""
-check_positive = _check_concrete("a finite value above 0", lambda x: (x > 0) & (x < math.inf))
-"""Require each keyword argument to be finite and above 0."""
-check_limit = _check_concrete("a value of 0 or more", lambda x: x >= 0)
-"""Require each keyword argument to be 0 or more; infinity stands for no limit."""
-check_threshold = _check_concrete("a value above 0, or inf for no limit", lambda x: x > 0)
-"""Require each keyword argument to be above 0; infinity stands for no limit."""
-check_non_negative = _check_concrete(
-    "a finite value of 0 or more", lambda x: (x >= 0) & (x < math.inf)
-)
-"""Require each keyword argument to be finite, and 0 or more."""
-check_finite = _check_concrete("a finite value", lambda x: abs(x) < math.inf)
-"""Require each keyword argument to be finite."""
-check_count = _check_concrete(
-    f"a whole number from 1 to {MAX_SIZE:,}", lambda x: (x >= 1) & (x <= MAX_SIZE) & (x % 1 == 0)
-)
-"""Require each keyword argument to be a whole number above 0 that fits int32."""
+def check_positive(**values: ArrayLike) -> None:
+    """Raise `ValueError` unless values are finite and above 0.
+
+    Args:
+        **values: Scalars or arrays, by the name to report. Traced ones are not checked.
+    """
+    _check_concrete("a finite value above 0", lambda x: (x > 0) & (x < math.inf), values)
+
+
+def check_limit(**values: ArrayLike) -> None:
+    """Raise `ValueError` unless values are 0 or more; infinity stands for no limit.
+
+    Args:
+        **values: Scalars or arrays, by the name to report. Traced ones are not checked.
+    """
+    _check_concrete("a value of 0 or more", lambda x: x >= 0, values)
+
+
+def check_threshold(**values: ArrayLike) -> None:
+    """Raise `ValueError` unless values are above 0; infinity stands for no limit.
+
+    Args:
+        **values: Scalars or arrays, by the name to report. Traced ones are not checked.
+    """
+    _check_concrete("a value above 0, or inf for no limit", lambda x: x > 0, values)
+
+
+def check_non_negative(**values: ArrayLike) -> None:
+    """Raise `ValueError` unless values are finite, and 0 or more.
+
+    Args:
+        **values: Scalars or arrays, by the name to report. Traced ones are not checked.
+    """
+    _check_concrete("a finite value of 0 or more", lambda x: (x >= 0) & (x < math.inf), values)
+
+
+def check_finite(**values: ArrayLike) -> None:
+    """Raise `ValueError` unless values are finite.
+
+    Args:
+        **values: Scalars or arrays, by the name to report. Traced ones are not checked.
+    """
+    _check_concrete("a finite value", lambda x: abs(x) < math.inf, values)
+
+
+def check_count(**values: ArrayLike) -> None:
+    """Raise `ValueError` unless values are whole numbers above 0 that fit int32.
+
+    Args:
+        **values: Scalars or arrays, by the name to report. Traced ones are not checked.
+    """
+    expected = f"a whole number from 1 to {MAX_SIZE:,}"
+    _check_concrete(expected, lambda x: (x >= 1) & (x <= MAX_SIZE) & (x % 1 == 0), values)
 
 
 def require_index(name: str, value: Any, count: int) -> Any:
-    """`require` whole numbers from 0 to `count - 1`, held as integers, floats or bools."""
+    """`require` whole numbers from 0 to `count - 1`.
+
+    Args:
+        name: The argument's name, for the error message.
+        value: A JAX or NumPy array of integers, floats or bools.
+        count: The number of valid indices.
+
+    Returns:
+        Bools of the same shape: which indices are valid.
+    """
     is_float = jnp.issubdtype(value.dtype, jnp.floating)
 
     def holds(x: Any) -> Any:
@@ -252,7 +441,16 @@ def require_index(name: str, value: Any, count: int) -> Any:
 
 
 def match_name(kind: str, name: str, choices: Iterable[str]) -> str:
-    """Return the choice that equals `name`, whatever its case, hyphens and underscores."""
+    """Look up a name, whatever its case, hyphens and underscores, or raise `ValueError`.
+
+    Args:
+        kind: What is being named, for the error message.
+        name: The name as it was given.
+        choices: The valid names.
+
+    Returns:
+        The choice that matches, in its own spelling.
+    """
     choices = list(choices)
     for choice in choices:
         if simplify_name(choice) == simplify_name(name):

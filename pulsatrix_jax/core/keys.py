@@ -6,16 +6,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core.checks import as_array, check_size, is_concrete
 
 THREEFRY = "threefry2x32"
 
 
-def key_from_seed(seed: Any = 42) -> Array:
-    """Return the threefry key whose words are the two LCG states that follow `seed`.
+def key_from_seed(seed: ArrayLike = 42) -> Array:
+    """Make a threefry key from an integer seed.
 
-    The LCG is `s = 1664525 * s + 1013904223 mod 2**32`. The seed may be traced.
+    Its two words are the states that follow `seed` in a linear congruential generator:
+
+        s = 1664525 * s + 1013904223 mod 2**32
+
+    Args:
+        seed: A whole number from 0 to `2**32 - 1`. It may be traced.
+
+    Returns:
+        One typed key.
 
     >>> jax.random.key_data(key_from_seed(0)).tolist()
     [1013904223, 1196435762]
@@ -24,7 +33,7 @@ def key_from_seed(seed: Any = 42) -> Array:
         raise ValueError("seed: expected a whole number, got a key")
     if is_concrete(seed):
         seed = np.uint32(check_size("seed", seed, low=0, high=2**32 - 1))
-    elif seed.shape:
+    elif jnp.shape(seed):
         raise ValueError(f"seed: expected one whole number, got {jax.typeof(seed)}")
     first = _next_lcg_state(jnp.asarray(seed).astype(jnp.uint32))
     return jax.random.wrap_key_data(jnp.stack([first, _next_lcg_state(first)]), impl=THREEFRY)

@@ -1,24 +1,32 @@
 """Means and variances over all shards, in which equal values have a variance of exactly 0."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.counters import compensated_add
 from pulsatrix_jax.core.shards import shard_count, shard_max, shard_mean
-from pulsatrix_jax.core.types import Shape
+from pulsatrix_jax.core.types import PyTree, Shape
 
 CLIP = 10.0
 
 
 def centre(rows: Array, mask: Array | None = None) -> tuple[Array, Array, Array, Array]:
-    """Take the mean out of the `rows` that `mask` marks. Gives `(origin, mean, centred, variance)`.
+    """Subtract the mean over axis 0 and over all shards.
 
     The mean is measured from `origin`, one of the rows. Measured from 0, its rounding error would
-    be left in every row of a constant, and a division by their spread would turn that into 1.
+    stay in rows that are all equal, and dividing by the standard deviation would scale it up to 1.
+
+    Args:
+        rows: `[n, ...]`.
+        mask: Bools of the same shape: the entries that count. The others give 0.
+
+    Returns:
+        `(origin, mean, centred, variance)`. `centred` is `[n, ...]`, and the others `[...]`.
     """
     real = True if mask is None else mask
     origin = rows[:1].sum(0) if mask is None else rows.max(0, initial=-jnp.inf, where=mask)
@@ -35,14 +43,20 @@ def centre(rows: Array, mask: Array | None = None) -> tuple[Array, Array, Array,
 
 
 class RunningMoments(struct.PyTreeNode):
-    """The mean and variance of all values seen. Before any, they are 0 and 1."""
+    """The running mean and variance of a stream of values. Build one with `empty`.
+
+    Attributes:
+        mean: float32 `[*shape]`; 0 before any value.
+        variance: float32 `[*shape]`; 1 before any value.
+        count: How many values were seen, as a float32.
+        residuals: The rounding errors of those three, for compensated summation: small updates
+            still count late in a run.
+    """
 
     mean: Array
     variance: Array
     count: Array
-    """How many values were seen, as a float32."""
-    residuals: Any = None
-    """What rounding has left out of the three, so that late and small updates still count."""
+    residuals: PyTree = None
 
     def __post_init__(self) -> None:
         if self.residuals is None:
@@ -51,11 +65,25 @@ class RunningMoments(struct.PyTreeNode):
 
     @classmethod
     def empty(cls, shape: Shape = ()) -> Self:
-        """The moments of no values, each of this shape."""
+        """Start with no values seen.
+
+        Args:
+            shape: The shape of one value.
+
+        Returns:
+            Moments with mean 0, variance 1 and count 0.
+        """
         return cls(jnp.zeros(shape, jnp.float32), jnp.ones(shape, jnp.float32), jnp.float32(0))
 
-    def update(self, values: Any) -> Self:
-        """Take in values with any leading axes, by merging moments (Chan et al. 1979)."""
+    def update(self, values: ArrayLike) -> Self:
+        """Merge in a batch, by the parallel variance algorithm (Chan et al. 1979).
+
+        Args:
+            values: `[..., *shape]`, with any leading axes. Inside `shard`, all shards' count.
+
+        Returns:
+            The moments of all values so far.
+        """
         values = self._check(values)
         if not values.size:
             return self
@@ -83,12 +111,19 @@ class RunningMoments(struct.PyTreeNode):
         """The standard deviation, kept above 0."""
         return jnp.sqrt(self.variance + 1e-8)
 
-    def normalize(self, values: Any) -> Array:
-        """Return `(values - mean) / std`, clipped to [-10, 10]."""
+    def normalize(self, values: ArrayLike) -> Array:
+        """Standardise values by these moments.
+
+        Args:
+            values: `[..., *shape]`.
+
+        Returns:
+            `(values - mean) / std`, clipped to [-10, 10], as float32 of the same shape.
+        """
         values = self._check(values)
         mean, std = (jnp.broadcast_to(x, values.shape) for x in (self.mean, self.std))
         return ((values - mean) / std).clip(-CLIP, CLIP)
 
-    def _check(self, values: Any) -> Array:
+    def _check(self, values: ArrayLike) -> Array:
         checks.leading_shape("values", values, self.mean.shape)
         return jnp.asarray(checks.as_array("values", values), jnp.float32)

@@ -19,26 +19,35 @@ _axes = jax.make_user_context(())
 
 
 def shard(
-    function: Callable[..., Any], num_shards: int, in_axes: PyTree = 0, out_axes: PyTree = 0
-) -> Callable[..., Any]:
-    """`jax.vmap` over `num_shards` shards, which are spread evenly over the devices.
+    function: Callable[..., PyTree], num_shards: int, in_axes: PyTree = 0, out_axes: PyTree = 0
+) -> Callable[..., PyTree]:
+    """Data parallelism: `jax.vmap` over shards that are spread evenly over the devices.
 
-    An axis is 0 for a value with a row per shard, and None for one that all share. Inside, a
-    gradient is the shard's own, and `shard_mean` averages it. `standardize`, `RunningMoments`,
-    `Normalizer`, `Prioritized` and `agents.adam_step` take all shards into account.
+    Inside, a gradient is the shard's own, and `shard_mean` averages it. `standardize`,
+    `RunningMoments`, `Normalizer`, `Prioritized` and `agents.adam_step` take all shards into
+    account.
+
+    Args:
+        function: What each shard runs. It may not call `shard` itself.
+        num_shards: The number of shards, which may exceed the number of devices.
+        in_axes: As for `vmap`: 0 for an argument with a row per shard, None for one all share.
+        out_axes: Likewise for the outputs. A shared one must not differ by shard.
+
+    Returns:
+        A jitted function of the same positional arguments.
 
     >>> shard(shard_mean, 2, out_axes=None)(jnp.array([1.0, 3.0])).item()
     2.0
     """
     num_shards = checks.check_size("num_shards", num_shards)
     mesh, in_axes = shard_mesh(num_shards), tuple(in_axes) if type(in_axes) is list else in_axes
-    # Even with one shard on each device, vmap is what proves that a shared output is the same.
+    # vmap is used even for one shard per device: it raises if a shared output differs by shard.
     local = jax.vmap(function, in_axes, out_axes, _LOCAL_AXIS, num_shards // mesh.size)
     specs = {"in_specs": partition_specs(in_axes), "out_specs": partition_specs(out_axes)}
 
     @jax.jit
     @functools.wraps(function)
-    def sharded(*arguments: Any) -> Any:
+    def sharded(*arguments: PyTree) -> PyTree:
         if _axes.value:
             raise ValueError("shard: it is already running; shards cannot be nested")
         _check_rows(arguments, in_axes, num_shards)
@@ -57,22 +66,44 @@ def shard(
 
 
 def shard_mean(tree: PyTree) -> PyTree:
-    """Average every leaf over the shards. Outside `shard`, return it as it is."""
+    """Average over the shards, like `lax.pmean`.
+
+    Args:
+        tree: This shard's arrays.
+
+    Returns:
+        The elementwise means, of the same shapes. Outside `shard`, `tree` itself.
+    """
     return functools.reduce(lax.pmean, _axes.value, tree)
 
 
 def shard_max(tree: PyTree) -> PyTree:
-    """The largest of every leaf over the shards. Outside `shard`, return it as it is."""
+    """Take the maximum over the shards, like `lax.pmax`.
+
+    Args:
+        tree: This shard's arrays.
+
+    Returns:
+        The elementwise maxima, of the same shapes. Outside `shard`, `tree` itself.
+    """
     return functools.reduce(lax.pmax, _axes.value, tree)
 
 
 def shard_count() -> int:
-    """The number of shards: 1 outside `shard`."""
+    """Count the shards.
+
+    Returns:
+        A static number: 1 outside `shard`.
+    """
     return lax.axis_size(_axes.value)
 
 
 def shard_index() -> Array:
-    """This shard's number, from 0, for a seed or a key of its own."""
+    """Identify this shard, such as for a seed or a key of its own.
+
+    Returns:
+        An int32 scalar below `shard_count()`: 0 outside `shard`.
+    """
     index = jnp.int32(0)
     for axis in reversed(_axes.value):
         index = index * lax.axis_size(axis) + lax.axis_index(axis)
@@ -91,7 +122,7 @@ def device_mesh(count: int) -> Mesh:
 
 
 def shard_mesh(num_shards: int) -> Mesh:
-    """As many devices as can take equal numbers of shards."""
+    """A mesh of the most devices over which the shards divide evenly."""
     available = len(usable_devices())
     if jax.process_count() > 1 and num_shards % available:
         raise ValueError(
@@ -104,7 +135,7 @@ def shard_mesh(num_shards: int) -> Mesh:
 def partition_specs(axes: PyTree, leading: int = 0) -> PyTree:
     """Turn axes of 0 or None into `PartitionSpec`s, for arrays with `leading` more axes."""
 
-    def convert(axis: Any) -> PartitionSpec:
+    def convert(axis: int | None) -> PartitionSpec:
         if axis not in (0, None):
             raise ValueError(f"in_axes and out_axes: expected 0 or None, got {axis!r}")
         return PartitionSpec() if axis is None else PartitionSpec(*[None] * leading, DEVICE_AXIS)
@@ -112,7 +143,7 @@ def partition_specs(axes: PyTree, leading: int = 0) -> PyTree:
     return jax.tree.map(convert, axes, is_leaf=_is_none)
 
 
-def _check_rows(arguments: tuple[Any, ...], in_axes: PyTree, num_shards: int) -> None:
+def _check_rows(arguments: tuple[PyTree, ...], in_axes: PyTree, num_shards: int) -> None:
     mapped = jax.tree.map(
         lambda axis, part: None if axis is None else part, in_axes, arguments, is_leaf=_is_none
     )

@@ -11,12 +11,16 @@ from pulsatrix_jax.core.types import PyTree
 
 
 class Transition(struct.PyTreeNode):
-    """One step, or a batch of steps whose leaves share their leading axes.
+    """One environment step, or a batch of steps whose leaves share their leading axes.
 
-    `terminated` means that the task ended, so nothing follows. `truncated` means that the episode
-    was cut short, so its value goes on. If both are set, `terminated` wins. `next_observation` is
-    the true successor, never the first observation after a reset. `extras` is any pytree that
-    should be stored with the step, such as a recurrent state.
+    Args:
+        observation: What the agent saw.
+        action: What it did.
+        reward: What it got: a scalar for each step.
+        next_observation: The true successor, never the first observation after a reset.
+        terminated: Whether the task ended, so nothing follows. It wins if both flags are set.
+        truncated: Whether the episode was cut short, so its value is still bootstrapped.
+        extras: Any pytree to store with the step, such as a recurrent state.
     """
 
     observation: PyTree

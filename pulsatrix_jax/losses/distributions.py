@@ -6,11 +6,11 @@ the noise outside its loop.
 
 import abc
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.nans import nan_unless
@@ -22,33 +22,72 @@ from pulsatrix_jax.core.types import PyTree
 
 
 class Distribution(Polymorphic, abc.ABC):
-    """A batch of distributions over actions."""
+    """A batch of distributions over actions, with batch axes `[*batch]`.
+
+    A subclass defines `noise`, `sample_from`, `mode` and `log_prob`.
+    """
 
     @abc.abstractmethod
     def noise(self, key: Array) -> PyTree:
-        """Draw the randomness of one sample. Only the distribution's shape matters."""
+        """The first half of `sample`: draw its noise, which depends only on shapes.
+
+        Args:
+            key: A random key.
+
+        Returns:
+            The argument of `sample_from`.
+        """
 
     @abc.abstractmethod
     def sample_from(self, noise: PyTree) -> PyTree:
-        """Turn `noise` into actions."""
+        """The second half of `sample`: turn noise into actions, deterministically.
+
+        Args:
+            noise: From `noise`.
+
+        Returns:
+            Actions, with leaves `[*batch, ...]`.
+        """
 
     @abc.abstractmethod
     def mode(self) -> PyTree:
-        """The greedy actions."""
+        """Take the greedy actions.
+
+        Returns:
+            Actions, with leaves `[*batch, ...]`.
+        """
 
     @abc.abstractmethod
     def log_prob(self, actions: PyTree) -> Array:
-        """The log-probability, or log-density, of each action."""
+        """Compute the log-probability, or log-density, of actions.
+
+        Args:
+            actions: One for each distribution, with leaves `[*batch, ...]`.
+
+        Returns:
+            `[*batch]`.
+        """
 
     def sample(self, key: Array) -> PyTree:
-        """Draw one action from each distribution."""
+        """Sample one action from each distribution.
+
+        Args:
+            key: A random key.
+
+        Returns:
+            Actions, with leaves `[*batch, ...]`.
+        """
         return self.sample_from(self.noise(key))
 
 
 class Categorical(Distribution):
-    """The softmax of `logits` over the actions that `mask` allows. The others have probability 0.
+    """A softmax distribution over discrete actions, which are int32 `[*batch]`.
 
     With a NaN logit, or no allowed action, a sample is -1, which every environment rejects.
+
+    Args:
+        logits: Unnormalised log-probabilities, `[*batch, num_actions]`.
+        mask: Bools of that shape, or `[num_actions]`. Actions that are false have probability 0.
     """
 
     logits: Array
@@ -56,13 +95,13 @@ class Categorical(Distribution):
 
     @property
     def log_probs(self) -> Array:
-        """Every action's log-probability."""
+        """Every action's log-probability, `[*batch, num_actions]`."""
         shifted = self._shifted()
         return shifted - jnp.log(sum_last(jnp.exp(shifted)))[..., None]
 
     @property
     def probs(self) -> Array:
-        """Every action's probability."""
+        """Every action's probability, `[*batch, num_actions]`."""
         return jnp.exp(self.log_probs)
 
     def noise(self, key: Array) -> Array:
@@ -74,16 +113,20 @@ class Categorical(Distribution):
     def mode(self) -> Array:
         return _best(_masked(self.logits, self.mask))
 
-    def log_prob(self, actions: Any) -> Array:
+    def log_prob(self, actions: ArrayLike) -> Array:
         return select(self.log_probs, actions)
 
     def entropy(self) -> Array:
-        """`-sum(p * log p)`, with a finite gradient where `p` is 0."""
+        """The entropy `-sum(p * log p)`, with a finite gradient where `p` is 0.
+
+        Returns:
+            `[*batch]`, in nats.
+        """
         log_probs = self.log_probs
         return -sum_last(jnp.exp(log_probs) * jnp.where(log_probs == -jnp.inf, 0, log_probs))
 
     def _shifted(self) -> Array:
-        """The logits less their largest: huge ones would overflow, and round noise away."""
+        """The logits less their maximum. Huge ones would overflow, or swamp the Gumbel noise."""
         logits = _masked(self.logits, self.mask)
         return logits - max_last(lax.stop_gradient(logits))[..., None]
 
@@ -107,7 +150,7 @@ def _best(scores: Array) -> Array:
     return jnp.where(top > -jnp.inf, first, -1)
 
 
-def select(per_action: Array, actions: Any) -> Array:
+def select(per_action: Array, actions: ArrayLike) -> Array:
     """Return `per_action[..., actions]` row by row. A traced action out of range gives NaN."""
     count = per_action.shape[-1]
     actions = checks.check_shape(
@@ -124,7 +167,12 @@ def select(per_action: Array, actions: Any) -> Array:
 
 
 class Gaussian(Distribution):
-    """Independent normal variables. `log_std` has the shape of `mean`, or of its last axis."""
+    """A normal distribution with diagonal covariance, over actions `[*batch, size]`.
+
+    Args:
+        mean: `[*batch, size]`.
+        log_std: The log standard deviation: `[*batch, size]`, `[size]` or a scalar.
+    """
 
     mean: Array
     log_std: Array
@@ -138,13 +186,17 @@ class Gaussian(Distribution):
     def mode(self) -> Array:
         return checks.as_array("mean", self.mean)
 
-    def log_prob(self, actions: Any) -> Array:
+    def log_prob(self, actions: ArrayLike) -> Array:
         actions = checks.check_shape("actions", actions, jnp.shape(self.mean))
         deviations = widen(actions) - widen(self.mean)
         return self._log_prob_of_noise(deviations * jnp.exp(-self._log_std()))
 
     def entropy(self) -> Array:
-        """`sum(log_std + log(2 pi e) / 2)`."""
+        """The differential entropy, `sum(log_std + log(2 pi e) / 2)`.
+
+        Returns:
+            `[*batch]`, in nats.
+        """
         return sum_last(self._log_std() + math.log(2 * math.pi * math.e) / 2)
 
     def _log_prob_of_noise(self, noise: Array) -> Array:
@@ -157,7 +209,12 @@ class Gaussian(Distribution):
 
 
 class TanhGaussian(Distribution):
-    """`tanh` of a `Gaussian`: actions in (-1, 1)."""
+    """A `Gaussian` squashed by `tanh`, over actions `[*batch, size]` in (-1, 1).
+
+    Args:
+        mean: The Gaussian's mean, `[*batch, size]`.
+        log_std: Its log standard deviation: `[*batch, size]`, `[size]` or a scalar.
+    """
 
     mean: Array
     log_std: Array
@@ -172,14 +229,28 @@ class TanhGaussian(Distribution):
         return jnp.tanh(self._gaussian.mode())
 
     def sample_with_log_prob(self, key: Array) -> tuple[Array, Array]:
-        """Draw differentiable actions and their log-densities, exact even where tanh saturates."""
+        """Draw reparameterised samples, with log-densities that are exact where tanh saturates.
+
+        Args:
+            key: A random key.
+
+        Returns:
+            `(actions, log_probs)`: `[*batch, size]` and `[*batch]`, both differentiable.
+        """
         noise = self.noise(key)
         raw = self._gaussian.sample_from(noise)
-        # The noise cannot be had back from `raw`, where a small one is rounded away.
+        # Use the noise itself: `(raw - mean) / std` loses it to rounding when `std` is tiny.
         return jnp.tanh(raw), self._gaussian._log_prob_of_noise(noise) - _log_tanh_slope(raw)
 
-    def log_prob(self, actions: Any) -> Array:
-        """An action of exactly 1 or -1 counts as the nearest float inside, to stay finite."""
+    def log_prob(self, actions: ArrayLike) -> Array:
+        """Compute the log-density of actions.
+
+        Args:
+            actions: `[*batch, size]`. Exactly 1 or -1 counts as just inside, to stay finite.
+
+        Returns:
+            `[*batch]`; -inf for an action outside [-1, 1].
+        """
         actions = widen(checks.check_shape("actions", actions, jnp.shape(self.mean)))
         edge = 1 - jnp.finfo(actions.dtype).eps
         raw = jnp.arctanh(actions.clip(-edge, edge))
@@ -197,19 +268,23 @@ def _log_tanh_slope(raw: Array) -> Array:
 
 
 class EpsilonGreedy(Distribution):
-    """The allowed action of highest value, or with chance `epsilon` any allowed one.
+    """The greedy action, or with probability `epsilon` a uniformly random allowed one.
 
-    `epsilon` is a scalar or has the batch's shape. Tied actions share the greedy chance.
-    As with `Categorical`, NaN values give the action -1.
+    Tied actions share the greedy probability. As with `Categorical`, NaN gives the action -1.
+
+    Args:
+        q_values: `[*batch, num_actions]`.
+        epsilon: The exploration probability, in [0, 1]: a scalar or `[*batch]`.
+        mask: The allowed actions, as bools `[*batch, num_actions]` or `[num_actions]`.
     """
 
     q_values: Array
-    epsilon: Any
+    epsilon: ArrayLike
     mask: Array | None = None
 
     @property
     def probs(self) -> Array:
-        """Every action's probability."""
+        """Every action's probability, `[*batch, num_actions]`."""
         checks.check_fraction(epsilon=self.epsilon)
         q_values = _masked(self.q_values, self.mask)
         epsilon = checks.check_shape("epsilon", self.epsilon, (), q_values.shape[:-1])
@@ -229,5 +304,5 @@ class EpsilonGreedy(Distribution):
     def mode(self) -> Array:
         return _best(_masked(self.q_values, self.mask))
 
-    def log_prob(self, actions: Any) -> Array:
+    def log_prob(self, actions: ArrayLike) -> Array:
         return jnp.log(select(self.probs, actions))

@@ -24,9 +24,19 @@ def trajectory_balance_loss(
     log_rewards: ArrayLike,
     mask: ArrayLike,
 ) -> Array:
-    """Trajectory balance (Malkin et al. 2022).
+    """The trajectory balance loss of a GFlowNet (Malkin et al. 2022).
 
-    loss = (log_z + sum(forward_log_probs) - sum(backward_log_probs) - log_rewards)**2
+        loss = (log_z + sum(forward_log_probs) - sum(backward_log_probs) - log_rewards)**2
+
+    Args:
+        log_z: The estimate of the log partition function: a scalar or `[*batch]`.
+        forward_log_probs: `log P_F(s[t + 1] | s[t])`, `[T, *batch]`.
+        backward_log_probs: `log P_B(s[t] | s[t + 1])`, `[T, *batch]`.
+        log_rewards: Each episode's log-reward, `[*batch]`. It gets no gradient.
+        mask: Bools `[T, *batch]`, false on the padding after an episode's end.
+
+    Returns:
+        One loss per episode, `[*batch]`.
     """
     forward, backward = aligned(
         mask, forward_log_probs=forward_log_probs, backward_log_probs=backward_log_probs
@@ -43,10 +53,20 @@ def detailed_balance_loss(
     log_rewards: ArrayLike,
     mask: ArrayLike,
 ) -> Array:
-    """Detailed balance (Bengio et al. 2023), summed over an episode's steps.
+    """The detailed balance loss of a GFlowNet (Bengio et al. 2023), summed over an episode.
 
-    error[t] = log_flows[t] + forward_log_probs[t] - log_flows[t + 1] - backward_log_probs[t]
-    loss     = sum(error**2)
+        error[t] = log_flows[t] + forward_log_probs[t] - log_flows[t + 1] - backward_log_probs[t]
+        loss     = sum(error**2)
+
+    Args:
+        log_flows: `log F(s[t])`, `[T, *batch]`. The flow after the last step is the reward.
+        forward_log_probs: `log P_F(s[t + 1] | s[t])`, `[T, *batch]`.
+        backward_log_probs: `log P_B(s[t] | s[t + 1])`, `[T, *batch]`.
+        log_rewards: Each episode's log-reward, `[*batch]`. It gets no gradient.
+        mask: Bools `[T, *batch]`, false on the padding after an episode's end.
+
+    Returns:
+        One loss per episode, `[*batch]`.
     """
     errors, _ = _step_errors(log_flows, forward_log_probs, backward_log_probs, log_rewards, mask)
     return (errors**2).sum(0)
@@ -61,19 +81,32 @@ def subtrajectory_balance_loss(
     mask: ArrayLike,
     lambda_: ArrayLike = 0.9,
 ) -> Array:
-    """Sub-trajectory balance (Madan et al. 2023), with `error` as in detailed balance.
+    """The sub-trajectory balance loss of a GFlowNet, SubTB(lambda) (Madan et al. 2023).
+
+    With the `error` of `detailed_balance_loss`:
 
         loss = sum(w[i, j] * sum(error[i:j])**2) / sum(w),   w[i, j] = lambda_**(j - i),   i < j
 
     It takes time in proportion to `T`, not `T**2`.
+
+    Args:
+        log_flows: `log F(s[t])`, `[T, *batch]`. The flow after the last step is the reward.
+        forward_log_probs: `log P_F(s[t + 1] | s[t])`, `[T, *batch]`.
+        backward_log_probs: `log P_B(s[t] | s[t + 1])`, `[T, *batch]`.
+        log_rewards: Each episode's log-reward, `[*batch]`. It gets no gradient.
+        mask: Bools `[T, *batch]`, false on the padding after an episode's end.
+        lambda_: A scalar in [0, 1]: how a sub-trajectory's weight decays with its length.
+
+    Returns:
+        One loss per episode, `[*batch]`.
     """
     lambda_ = checks.check_shape("lambda_", lambda_, ())
     checks.check_fraction(lambda_=lambda_)
     errors, real = _step_errors(log_flows, forward_log_probs, backward_log_probs, log_rewards, mask)
     decay, continues = jnp.asarray(lambda_, errors.dtype), real & following(real)
 
-    # The weighted sums of 1, S and S**2 over the sub-trajectories from each step, where S is their
-    # total error, each follow from the next step's.
+    # Let S be a sub-trajectory's total error. Over those that start at step t, the weighted sums
+    # of 1, S and S**2 follow from the same sums at t + 1: three backward recurrences.
     weights = solve(real.astype(errors.dtype), decay, continues)
     firsts = solve(errors * weights, decay, continues)
     squares = solve(errors * (errors * weights + 2 * decay * following(firsts)), decay, continues)

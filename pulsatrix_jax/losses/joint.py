@@ -32,10 +32,11 @@ class RoundedGaussian(Gaussian):
 
     def log_prob(self, actions: ArrayLike) -> Array:
         actions = widen(checks.check_shape("actions", actions, jnp.shape(self.mean)))
-        # By symmetry, in the lower tail, where the two cumulative probabilities do not cancel.
+        # The probability is a difference of two CDFs. Mirror it into the lower tail, where both
+        # are small, so that the subtraction keeps its precision.
         distance, precision = abs(actions - widen(self.mean)), jnp.exp(-self._log_std())
         near, far = (log_ndtr((edge - distance) * precision) for edge in (0.5, -0.5))
-        # Where the Gaussian is wide, they cancel all the same, but its density is then exact.
+        # If std is above 50 the CDFs are too close even there, so use the density instead.
         is_wide = precision < 0.02
         mass = near + jnp.log(-jnp.expm1(jnp.where(is_wide, -1, far - near)))
         density = jax.scipy.stats.norm.logpdf(distance * precision) - self._log_std()
@@ -72,7 +73,11 @@ class Joint(Distribution):
         return self._total([part.log_prob(x) for part, x in zip(self.parts, arrays, strict=True)])
 
     def entropy(self) -> Array:
-        """The sum of the parts' entropies, `[*batch]`."""
+        """The sum of the parts' entropies.
+
+        Returns:
+            `[*batch]`, in nats.
+        """
         return self._total([part.entropy() for part in self.parts])
 
     def _shaped(self, arrays: list[Array]) -> PyTree:
@@ -80,6 +85,6 @@ class Joint(Distribution):
         return self.space.join(x.reshape((*x.shape[:-1], *space.shape)) for x, space in pairs)
 
     def _total(self, terms: list[Array]) -> Array:
-        """A discrete part has a term for each of its entries, and any other one in all."""
+        """Sum the parts' terms. A discrete part has one per entry, so those are summed first."""
         pairs = zip(terms, self.space.parts, strict=True)
         return jnp.stack([x.sum(-1) if space.choices else x for x, space in pairs]).sum(0)

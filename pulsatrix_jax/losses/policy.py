@@ -12,7 +12,18 @@ from pulsatrix_jax.returns.steps import importance_ratio
 def policy_gradient_loss(
     *, log_probs: ArrayLike, advantages: ArrayLike, mask: ArrayLike | None = None
 ) -> Array:
-    """The score-function loss `-log_probs * advantages` (Williams 1992)."""
+    """The REINFORCE, or score-function, loss (Williams 1992).
+
+        loss = -log_probs * advantages
+
+    Args:
+        log_probs: The policy's log-probability of each action taken, `[*batch]`.
+        advantages: `[*batch]`. They get no gradient.
+        mask: Bools `[*batch]`, false on padding, which gives 0.
+
+    Returns:
+        One loss per sample, `[*batch]`.
+    """
     log_prob, gain = aligned(mask, log_probs=log_probs, advantages=advantages)
     return -log_prob * lax.stop_gradient(gain)
 
@@ -25,10 +36,20 @@ def clipped_surrogate_loss(
     clip: ArrayLike = 0.2,
     mask: ArrayLike | None = None,
 ) -> Array:
-    """PPO's objective (Schulman et al. 2017), negated.
+    """PPO's clipped surrogate objective, negated (Schulman et al. 2017).
 
-    ratio = exp(log_probs - old_log_probs)
-    loss  = -min(ratio * advantages, clip(ratio, 1 - clip, 1 + clip) * advantages)
+        ratio = exp(log_probs - old_log_probs)
+        loss  = -min(ratio * advantages, clip(ratio, 1 - clip, 1 + clip) * advantages)
+
+    Args:
+        log_probs: The policy's log-probability of each action taken, `[*batch]`.
+        old_log_probs: Those of the policy that took them, `[*batch]`. They get no gradient.
+        advantages: `[*batch]`. They get no gradient.
+        clip: The clipping range of the importance ratio, PPO's epsilon: a scalar.
+        mask: Bools `[*batch]`, false on padding, which gives 0.
+
+    Returns:
+        One loss per sample, `[*batch]`.
     """
     clip = checks.check_shape("clip", clip, ())
     checks.check_limit(clip=clip)

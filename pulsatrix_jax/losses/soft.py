@@ -21,10 +21,23 @@ def soft_q_loss(
     next_log_probs: ArrayLike,
     temperature: ArrayLike,
 ) -> Array:
-    """The critics' loss, summed over them. The next action is a fresh sample of the policy.
+    """SAC's critic loss, summed over the critics (Haarnoja et al. 2018).
 
-    target = rewards + discounts * (min(next_q_values) - temperature * next_log_probs)
-    loss   = sum((q_values - target)**2 / 2)
+        target = rewards + discounts * (min(next_q_values) - temperature * next_log_probs)
+        loss   = sum((q_values - target)**2 / 2)
+
+    The next action is a fresh sample of the policy. The target carries no gradient.
+
+    Args:
+        q_values: Of the actions taken, `[num_critics, *batch]`.
+        rewards: `[*batch]`.
+        discounts: The discount factor, or 0 after a termination, `[*batch]`.
+        next_q_values: The target critics' values of the next action, `[num_critics, *batch]`.
+        next_log_probs: The policy's log-probability of the next action, `[*batch]`.
+        temperature: The entropy coefficient, alpha: a scalar of 0 or more.
+
+    Returns:
+        One loss per sample, `[*batch]`.
     """
     reward, discount, log_prob = aligned(
         None, rewards=rewards, discounts=discounts, next_log_probs=next_log_probs
@@ -35,7 +48,18 @@ def soft_q_loss(
 
 
 def soft_policy_loss(*, q_values: ArrayLike, log_probs: ArrayLike, temperature: ArrayLike) -> Array:
-    """The actor's loss, `temperature * log_probs - min(q_values)`, at a differentiable sample."""
+    """SAC's actor loss (Haarnoja et al. 2018).
+
+        loss = temperature * log_probs - min(q_values)
+
+    Args:
+        q_values: Of a reparameterised sample of the policy, `[num_critics, *batch]`.
+        log_probs: That sample's log-probability, `[*batch]`.
+        temperature: The entropy coefficient, alpha: a scalar of 0 or more. It gets no gradient.
+
+    Returns:
+        One loss per sample, `[*batch]`.
+    """
     (log_prob,) = aligned(None, log_probs=log_probs)
     return _entropy_term(temperature, log_prob) - _per_critic("q_values", q_values, log_prob).min(0)
 
@@ -43,7 +67,18 @@ def soft_policy_loss(*, q_values: ArrayLike, log_probs: ArrayLike, temperature: 
 def temperature_loss(
     *, log_temperature: ArrayLike, log_probs: ArrayLike, target_entropy: ArrayLike
 ) -> Array:
-    """`-log_temperature * (log_probs + target_entropy)`: it steers entropy to the target."""
+    """SAC's temperature loss, which steers the entropy to a target (Haarnoja et al. 2018).
+
+        loss = -log_temperature * (log_probs + target_entropy)
+
+    Args:
+        log_temperature: The log of alpha, a scalar: the only input that gets a gradient.
+        log_probs: The log-probability of a sample of the policy, `[*batch]`.
+        target_entropy: In nats: a scalar or `[*batch]`.
+
+    Returns:
+        One loss per sample, `[*batch]`.
+    """
     (log_prob,) = aligned(None, log_probs=log_probs)
     log_temperature = checks.check_shape("log_temperature", log_temperature, ())
     target = checks.check_shape("target_entropy", target_entropy, (), log_prob.shape)

@@ -18,7 +18,21 @@ def value_loss(
     huber_delta: ArrayLike = jnp.inf,
     mask: ArrayLike | None = None,
 ) -> Array:
-    """`error**2 / 2` for `error = values - targets`, going on linearly past `huber_delta`."""
+    """The squared error of value estimates, or their Huber loss.
+
+        error = abs(values - targets)
+        loss  = error**2 / 2                               up to huber_delta
+                huber_delta * (error - huber_delta / 2)    beyond it
+
+    Args:
+        values: The estimates, `[*batch]`.
+        targets: `[*batch]`. They get no gradient.
+        huber_delta: The error past which the loss is linear: a scalar above 0.
+        mask: Bools `[*batch]`, false on padding, which gives 0.
+
+    Returns:
+        One loss per sample, `[*batch]`.
+    """
     huber_delta = checks.check_shape("huber_delta", huber_delta, ())
     checks.check_threshold(huber_delta=huber_delta)
     estimate, target = aligned(mask, values=values, targets=targets)
@@ -38,12 +52,21 @@ def q_learning_loss(
     next_action_mask: Array | None = None,
     huber_delta: ArrayLike = jnp.inf,
 ) -> tuple[Array, Array]:
-    """Q-learning (Watkins 1989). Gives `(losses, errors)`, where the loss is `value_loss`'s.
+    """The Q-learning loss (Watkins 1989): `value_loss` of the TD error.
 
         error = rewards + discounts * max(next_q_values) - q_values[actions]
 
-    `discounts` is 0 after a termination, as in an `NStep` batch. The maximum is over the actions
-    that `next_action_mask` allows.
+    Args:
+        q_values: `[*batch, num_actions]`: the only input that gets a gradient.
+        actions: The indices of the actions taken, `[*batch]` or `[*batch, 1]`.
+        rewards: `[*batch]`.
+        discounts: The discount factor, or 0 after a termination, as in an `NStepBatch`: `[*batch]`.
+        next_q_values: The target network's at the next observation, `[*batch, num_actions]`.
+        next_action_mask: The allowed next actions, as bools of that shape or `[num_actions]`.
+        huber_delta: The error past which the loss is linear: a scalar above 0.
+
+    Returns:
+        `(losses, td_errors)`, each `[*batch]`.
     """
     return double_q_loss(
         q_values=q_values,
@@ -68,9 +91,23 @@ def double_q_loss(
     next_action_mask: Array | None = None,
     huber_delta: ArrayLike = jnp.inf,
 ) -> tuple[Array, Array]:
-    """Double Q-learning (van Hasselt et al. 2016): `q_learning_loss` with another next value.
+    """The double Q-learning loss (van Hasselt et al. 2016): `value_loss` of the TD error.
 
-    error = rewards + discounts * next_q_values[argmax(next_online_q_values)] - q_values[actions]
+        best  = argmax(next_online_q_values)
+        error = rewards + discounts * next_q_values[best] - q_values[actions]
+
+    Args:
+        q_values: `[*batch, num_actions]`: the only input that gets a gradient.
+        actions: The indices of the actions taken, `[*batch]` or `[*batch, 1]`.
+        rewards: `[*batch]`.
+        discounts: The discount factor, or 0 after a termination, as in an `NStepBatch`: `[*batch]`.
+        next_q_values: The target network's at the next observation, `[*batch, num_actions]`.
+        next_online_q_values: The online network's, of the same shape, which choose the action.
+        next_action_mask: The allowed next actions, as bools of that shape or `[num_actions]`.
+        huber_delta: The error past which the loss is linear: a scalar above 0.
+
+    Returns:
+        `(losses, td_errors)`, each `[*batch]`.
     """
     q_values = widen(checks.as_array("q_values", q_values))
     next_q_values = widen(checks.check_shape("next_q_values", next_q_values, q_values.shape))

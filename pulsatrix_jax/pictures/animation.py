@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.agents.base import Agent, State, check_agent, check_state
 from pulsatrix_jax.core import checks
@@ -30,8 +31,8 @@ from pulsatrix_jax.storage.files import write_atomically
 __all__ = ["Animation", "Canvas", "animate", "animate_agent", "check_can_animate"]
 
 MAX_BYTES = 2**27  # For all frames together, before they are encoded.
-SHORTEST_FRAME = 0.02  # Browsers play anything shorter at a tenth of a second.
-LONGEST_FRAME = 600.0  # A GIF holds 16 bits of hundredths.
+SHORTEST_FRAME = 0.02  # In seconds. Browsers stretch any shorter frame to 0.1.
+LONGEST_FRAME = 600.0  # A GIF stores a duration as 16 bits, in hundredths of a second.
 FINAL_PAUSE = 0.6
 
 
@@ -59,7 +60,14 @@ class Animation:
         object.__setattr__(self, "frames", frames)
 
     def gif(self, comment: bytes = b"") -> bytes:
-        """The bytes of a GIF file, which pauses on the last frame and holds the `comment`."""
+        """Encode the frames as a looping GIF, which pauses on the last one.
+
+        Args:
+            comment: Stored in the file's comment field.
+
+        Returns:
+            The bytes of the file.
+        """
         image = require("PIL.Image", "plot")
         exact = image.Quantize.MEDIANCUT  # It keeps up to 256 colours as they are.
         first, *rest = (image.fromarray(frame).quantize(method=exact) for frame in self.frames)
@@ -80,7 +88,11 @@ class Animation:
         return file.getvalue()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a GIF. A file that is there is replaced only once the new one is whole."""
+        """Write a GIF, atomically: an existing file is replaced only once the new one is whole.
+
+        Args:
+            path: A name that ends in ".gif", in a folder that exists.
+        """
         path = Path(path).expanduser()
         if path.suffix.lower() != ".gif":
             raise ValueError(f"path: expected a name that ends in .gif, got {str(path)!r}")
@@ -103,6 +115,9 @@ def check_can_animate(env: Environment) -> None:
     """Raise `ValueError` if `env` cannot be drawn, or `ImportError` if Pillow is missing.
 
     It compiles nothing, so it is cheap enough to call before training.
+
+    Args:
+        env: The environment.
     """
     _frame_shape(env)
     require("PIL.Image", "plot")
@@ -117,11 +132,22 @@ def animate(
     max_frames: int = 251,
     steps_per_second: float | None = None,
 ) -> Animation:
-    """Play one episode of `policy(key, observations) -> (actions, extras)`, on batches of 1.
+    """Play one episode of a policy, and render it.
 
-    It stops at the episode's end or after `max_steps`. The first and last states are always shown,
-    and those between are thinned to fit `max_frames` and 128 MiB. The speed defaults to real time
-    if the environment has a `time_step`, and then to at least 15 steps a second.
+    The first and last states are always shown, and those between are thinned to fit `max_frames`
+    and 128 MiB.
+
+    Args:
+        key: A random key.
+        env: An environment that has a `draw`.
+        policy: Maps `(key, observations)` to `(actions, extras)`, on batches of 1.
+        max_steps: The step at which to stop, if the episode has not ended.
+        max_frames: The most frames to keep, at least 2.
+        steps_per_second: The playback speed. If the environment has a `time_step`, the default is
+            real time but at least 15; otherwise an episode takes about 3 seconds, at 3 to 50.
+
+    Returns:
+        The animation.
     """
     if not callable(policy):
         raise ValueError(f"policy: expected a function of (key, observations), got {policy!r:.80}")
@@ -167,7 +193,18 @@ def _animate(
 def animate_agent(
     key: Array, agent: Agent, state: State, *, greedy: bool = True, **options: Any
 ) -> Animation:
-    """Play one episode of an agent in one seed's `state`. `options` are those of `animate`."""
+    """Play one episode of an agent in its environment, and render it.
+
+    Args:
+        key: A random key.
+        agent: The agent.
+        state: Its state, of one seed.
+        greedy: Whether to take the greedy actions, or sample them.
+        **options: `max_steps`, `max_frames` and `steps_per_second`, as for `animate`.
+
+    Returns:
+        The animation.
+    """
     check_agent(agent)
     check_state(state)
     policy = Partial(_act_greedily if greedy else _act_at_random, agent, state)
@@ -197,7 +234,9 @@ class _Play(NamedTuple):
 
 
 @jax.jit
-def _advance(env: Environment, policy: Callable[..., Any], play: _Play, stop: Array) -> _Play:
+def _advance(
+    env: Environment, policy: Callable[..., tuple[PyTree, PyTree]], play: _Play, stop: Array
+) -> _Play:
     """Play on until the episode ends or has `stop` steps."""
 
     def step(play: _Play) -> _Play:
@@ -212,7 +251,7 @@ def _advance(env: Environment, policy: Callable[..., Any], play: _Play, stop: Ar
     return lax.while_loop(lambda p: ~p.done & (p.state.episode.length < stop), step, play)
 
 
-def _only_row(name: str, space: ArraySpace, actions: Any) -> Array:
+def _only_row(name: str, space: ArraySpace, actions: ArrayLike) -> Array:
     array = checks.as_array(name, actions)
     if array.shape[:1] != (1,):
         raise ValueError(

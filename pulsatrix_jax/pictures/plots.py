@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.extras import require
@@ -44,7 +45,17 @@ class RunLike(Protocol):
 def subplots(
     rows: int = 1, columns: int = 1, size: tuple[float, float] = (7, 4), **options: Any
 ) -> "tuple[Figure, Any]":
-    """Give `(figure, axes)`, as pyplot's does, without its global state. `size` is in inches."""
+    """Make a figure as `pyplot.subplots` does, without pyplot's global state.
+
+    Args:
+        rows: The rows of axes.
+        columns: The columns of axes.
+        size: `(width, height)` in inches.
+        **options: Passed to `Figure.subplots`.
+
+    Returns:
+        `(figure, axes)`, where `axes` is one `Axes` or an array of them.
+    """
     figure = require("matplotlib.figure", "plot").Figure(figsize=size, layout="constrained")
     # Jupyter knows how to show a plain figure only once pyplot has made one.
     figure._repr_png_ = functools.partial(png, figure)
@@ -52,16 +63,29 @@ def subplots(
 
 
 def png(figure: "Figure", dpi: float = 100) -> bytes:
-    """The bytes of a figure as a PNG file."""
+    """Encode a figure as a PNG.
+
+    Args:
+        figure: The figure.
+        dpi: The pixels per inch.
+
+    Returns:
+        The bytes of the file.
+    """
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=dpi)
     return file.getvalue()
 
 
-def draw_band(axes: "Axes", steps: Any, values: Any, label: str) -> None:
-    """Draw the mean of `[seeds, reports]` values, in a band from the worst seed to the best.
+def draw_band(axes: "Axes", steps: ArrayLike, values: ArrayLike, label: str) -> None:
+    """Draw the mean over seeds, in a band from the worst seed to the best.
 
-    Values that are not finite, such as the return before any episode has ended, are left out.
+    Args:
+        axes: Where to draw.
+        steps: The x values, `[reports]`.
+        values: `[seeds, reports]`. Those that are not finite, such as the return before any
+            episode has ended, are left out.
+        label: The curve's name in the legend.
     """
     steps, values = np.asarray(steps), np.asarray(values)
     if values.ndim != 2 or values.shape[1:] != steps.shape or not values.size:
@@ -77,8 +101,17 @@ def draw_band(axes: "Axes", steps: Any, values: Any, label: str) -> None:
     axes.grid(alpha=0.25)
 
 
-def learning_curve(steps: Any, returns: Any, title: str) -> "Figure":
-    """Plot training returns of shape `[seeds, reports]`."""
+def learning_curve(steps: ArrayLike, returns: ArrayLike, title: str) -> "Figure":
+    """Plot training returns, with their mean and range over seeds.
+
+    Args:
+        steps: The environment steps at each report, `[reports]`.
+        returns: `[seeds, reports]`.
+        title: The plot's title.
+
+    Returns:
+        The figure.
+    """
     return _curves([(None, steps, returns)], RETURN, title, None)
 
 
@@ -89,7 +122,17 @@ def run_curves(
     title: str | None = None,
     axes: "Axes | None" = None,
 ) -> "Figure":
-    """Plot a metric of one `Run`, of a list of them or of `{label: run}`, with bands over seeds."""
+    """Plot a metric of the results of `fit`, with its mean and range over seeds.
+
+    Args:
+        runs: One `Run`, a list of them, or `{label: run}`.
+        metric: A key of `run.metrics`.
+        title: By default "AGENT on ENV", if all runs share it.
+        axes: Where to draw. By default, a new figure.
+
+    Returns:
+        The figure.
+    """
     listed = list(runs.values()) if isinstance(runs, Mapping) else runs
     listed = listed if isinstance(listed, Sequence) else [listed]
     if not listed or not all(hasattr(run, "summary") for run in listed):
@@ -113,7 +156,7 @@ def run_curves(
 
 
 def train_curves(
-    metrics: Mapping[str, Any],
+    metrics: Mapping[str, ArrayLike],
     steps_per_update: int,
     metric: str = RETURN,
     *,
@@ -121,9 +164,18 @@ def train_curves(
     title: str = "",
     axes: "Axes | None" = None,
 ) -> "Figure":
-    """Plot a metric of `train`, of shape `[updates]`, or `[seeds, updates]` from `vmap`.
+    """Plot a metric of `train`, with its mean and range over seeds.
 
-    With `labels` it is a sweep, whose first axis has one row, and gets one curve, for each label.
+    Args:
+        metrics: From `train`: each `[updates]`, or `[seeds, updates]` from `vmap`.
+        steps_per_update: The environment steps in one update, which scale the x axis.
+        metric: A key of `metrics`.
+        labels: For a sweep, a name for each curve. Metrics then have a first axis of as many rows.
+        title: The plot's title.
+        axes: Where to draw. By default, a new figure.
+
+    Returns:
+        The figure.
     """
     values = _metric(metrics, metric)
     sweep, labels = (values[None], [None]) if labels is None else (values, list(labels))
@@ -140,12 +192,20 @@ def train_curves(
 
 
 def hypergrid_distributions(
-    env: HyperGrid, learned: Any, *, coordinates: tuple[int, int] = (0, 1)
+    env: HyperGrid,
+    learned: ArrayLike | Mapping[Any, ArrayLike],
+    *,
+    coordinates: tuple[int, int] = (0, 1),
 ) -> "Figure":
-    """Show a grid's target beside a `learned` distribution, or beside each of `{label: learned}`.
+    """Plot a grid's target distribution beside learned ones, with their total variation from it.
 
-    Each has the shape of `env.target_distribution()`, and its title gives its total variation from
-    the target. A grid of more than two dimensions is summed down to two `coordinates`.
+    Args:
+        env: The grid.
+        learned: Probabilities shaped as `env.target_distribution()`, or `{label: probabilities}`.
+        coordinates: The two to show. A grid of more dimensions is summed over the others.
+
+    Returns:
+        The figure.
     """
     if not isinstance(env, HyperGrid):
         raise ValueError(f"env: expected a HyperGrid, got {type(env).__name__}")
@@ -181,7 +241,7 @@ def hypergrid_distributions(
     return figure
 
 
-def _metric(metrics: Mapping[str, Any], name: str) -> np.ndarray:
+def _metric(metrics: Mapping[str, ArrayLike], name: str) -> np.ndarray:
     if not isinstance(metrics, Mapping):
         raise ValueError(f"metrics: expected a dict of arrays, got {type(metrics).__name__}")
     if name not in metrics:
@@ -189,7 +249,9 @@ def _metric(metrics: Mapping[str, Any], name: str) -> np.ndarray:
     return np.asarray(metrics[name])
 
 
-def _curves(curves: list[tuple[Any, Any, Any]], metric: str, title: str, axes: Any) -> "Figure":
+def _curves(
+    curves: Sequence[tuple[object, ArrayLike, ArrayLike]], metric: str, title: str, axes: Any
+) -> "Figure":
     """Draw `(label, steps, values)` curves. A curve with no label is named for its seeds."""
     axes = subplots()[1] if axes is None else axes
     for label, steps, values in curves:

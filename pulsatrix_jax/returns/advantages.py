@@ -28,11 +28,27 @@ def gae(
     mask: ArrayLike | None = None,
     stop_gradient: bool = True,
 ) -> tuple[Array, Array]:
-    """Generalized advantage estimation (Schulman et al. 2016). Gives `(advantages, returns)`.
+    """Generalized advantage estimation, GAE (Schulman et al. 2016).
+
+    With the TD error `delta`:
 
         delta[t]      = rewards[t] + gamma * next_values[t] - values[t]
         advantages[t] = delta[t] + gamma * gae_lambda * advantages[t + 1]
         returns[t]    = values[t] + advantages[t]
+
+    Args:
+        rewards: `[T, ...]`, with time first.
+        values: The value of each step's observation, `[T, ...]`.
+        next_values: The value of each step's next observation, `[T, ...]`.
+        terminated: Bools `[T, ...]`, or one for all. Stops the bootstrap and the trace.
+        truncated: Bools `[T, ...]`, or one for all. Stops the trace, but still bootstraps.
+        gamma: The discount factor, in [0, 1]: a scalar or `[T, ...]`.
+        gae_lambda: The trace decay, in [0, 1]: a scalar or `[T, ...]`.
+        mask: Bools `[T, ...]`, false on padding, which gives 0.
+        stop_gradient: Whether the outputs carry no gradient.
+
+    Returns:
+        `(advantages, returns)`, each `[T, ...]`.
 
     >>> advantages, returns = gae(
     ...     rewards=[1.0, 1.0], values=[0.0, 0.0], next_values=[0.0, 50.0],
@@ -71,16 +87,36 @@ def vtrace(
     mask: ArrayLike | None = None,
     stop_gradient: bool = True,
 ) -> tuple[Array, Array]:
-    """V-trace (Espeholt et al. 2018), for off-policy data. Gives `(advantages, returns)`.
+    """V-trace advantages and value targets, for off-policy data (Espeholt et al. 2018).
+
+    With the TD error `delta` of `gae`:
 
         ratio[t]      = exp(target_log_probs[t] - behavior_log_probs[t])
         rho[t], c[t]  = min(rho_bar, ratio[t]), lambda_ * min(c_bar, ratio[t])
         x[t]          = rho[t] * delta[t] + gamma * c[t] * x[t + 1]
         returns[t]    = values[t] + x[t]
+        v_next[t]     = lambda_ * returns[t + 1] + (1 - lambda_) * next_values[t]
         advantages[t] = rho[t] * (rewards[t] + gamma * v_next[t] - values[t])
 
-    `delta` is as in `gae`. `v_next[t]` is `lambda_ * returns[t + 1]` plus
-    `(1 - lambda_) * next_values[t]`, and `next_values[t]` alone where the trace stops.
+    Where the trace stops, `v_next[t]` is `next_values[t]` alone.
+
+    Args:
+        rewards: `[T, ...]`, with time first.
+        values: The value of each step's observation, `[T, ...]`.
+        next_values: The value of each step's next observation, `[T, ...]`.
+        terminated: Bools `[T, ...]`, or one for all. Stops the bootstrap and the trace.
+        truncated: Bools `[T, ...]`, or one for all. Stops the trace, but still bootstraps.
+        behavior_log_probs: The behaviour policy's log-probability of each action, `[T, ...]`.
+        target_log_probs: The target policy's log-probability of each action, `[T, ...]`.
+        gamma: The discount factor, in [0, 1]: a scalar or `[T, ...]`.
+        rho_bar: Clips the importance ratio that weights TD errors: a scalar or `[T, ...]`.
+        c_bar: Clips the importance ratio in the trace: a scalar or `[T, ...]`.
+        lambda_: The trace decay, in [0, 1]: a scalar or `[T, ...]`.
+        mask: Bools `[T, ...]`, false on padding, which gives 0.
+        stop_gradient: Whether the outputs carry no gradient.
+
+    Returns:
+        `(advantages, returns)`, each `[T, ...]`.
     """
     checks.check_fraction(gamma=gamma, lambda_=lambda_)
     checks.check_limit(rho_bar=rho_bar, c_bar=c_bar)
@@ -117,9 +153,14 @@ def _vtrace(
 
 
 def standardize(advantages: ArrayLike, mask: ArrayLike | None = None) -> Array:
-    """Shift and scale to mean 0 and standard deviation 1 over `mask`.
+    """Normalise advantages to mean 0 and standard deviation 1.
 
-    Other entries give 0, and so do equal values.
+    Args:
+        advantages: Of any shape. The statistics span all axes, and all shards inside `shard`.
+        mask: Bools of the same shape: the entries that count. The others give 0.
+
+    Returns:
+        An array of the same shape, which is all 0 if the values are equal.
     """
     advantages = widen(checks.as_array("advantages", advantages))
     if mask is not None:

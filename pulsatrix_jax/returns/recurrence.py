@@ -12,5 +12,15 @@ from pulsatrix_jax.core.tuning.recurrence import solve_fastest
 
 
 def solve(delta: Array, decay: Array, continues: Array, differentiable: bool = True) -> Array:
-    """Return `x`, of the shape of `delta`. Without gradients it is a little faster."""
+    """Solve the recurrence backwards in time.
+
+    Args:
+        delta: `[T, ...]`.
+        decay: A scalar or `[T, ...]`.
+        continues: Bools `[T, ...]`: whether `x[t]` depends on `x[t + 1]`.
+        differentiable: Whether gradients are needed. Without them it is a little faster.
+
+    Returns:
+        `x`, `[T, ...]`.
+    """
     return solve_fastest(delta, decay, continues, differentiable)

@@ -1,12 +1,13 @@
 """The conventions that all estimators share: input checks, masking, precision and gradients."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.trees import following
@@ -16,11 +17,19 @@ R = TypeVar("R")
 
 
 class Steps(NamedTuple):
-    """Inputs in one float dtype. Rows outside the mask hold zeros."""
+    """An estimator's inputs, in one float dtype. Rows outside the mask hold zeros.
+
+    Attributes:
+        rewards: `[T, ...]`.
+        next_values: `[T, ...]`; 0 after a termination.
+        continues: Bools `[T, ...]`: whether the next row is unmasked and of the same episode.
+        gamma: The discount factor: a scalar or `[T, ...]`.
+        differentiable: Whether the outputs carry a gradient.
+    """
 
     rewards: Array
-    next_values: Array  # 0 after a termination
-    continues: Array  # whether the next row is real and belongs to the same episode
+    next_values: Array
+    continues: Array
     gamma: Array
     differentiable: bool
 
@@ -30,28 +39,36 @@ class Steps(NamedTuple):
 
 
 def td_error(steps: Steps, values: Array) -> Array:
-    """The one-step error of `values`."""
+    """The TD error, `rewards + gamma * next_values - values`."""
     return steps.rewards + steps.gamma * steps.next_values - values
 
 
 def importance_ratio(behavior_log_probs: Array, target_log_probs: Array) -> Array:
-    """Target over behaviour probability, kept finite so that clipping it has a gradient of 0."""
+    """Target over behaviour probability. It is kept finite, so a clipped one has gradient 0."""
     return jnp.exp(jnp.minimum(target_log_probs - behavior_log_probs, 80.0))
 
 
 def estimate(
     formula: Callable[..., R],
     *,
-    per_step: dict[str, Any],
-    flags: tuple[Any, Any, Any],
-    coefficients: dict[str, Any],
+    per_step: dict[str, ArrayLike],
+    flags: tuple[ArrayLike, ArrayLike, ArrayLike | None],
+    coefficients: dict[str, ArrayLike],
     stop_gradient: bool,
-    static: tuple[Any, ...] = (),
+    static: tuple[Hashable, ...] = (),
 ) -> R:
-    """Check an estimator's inputs, then call `formula(steps, *static, **the_other_inputs)`.
+    """Check an estimator's inputs, then run its formula under `jit`.
 
-    `per_step` arrays have the shape of its "rewards", and `coefficients` that shape or none.
-    `flags` are `(terminated, truncated, mask)`.
+    Args:
+        formula: Called as `formula(steps, *static, **the_other_inputs)`.
+        per_step: Arrays `[T, ...]` by name, among them "rewards" and "next_values".
+        flags: `(terminated, truncated, mask)`.
+        coefficients: Scalars or arrays `[T, ...]` by name, among them "gamma".
+        stop_gradient: Whether the outputs carry no gradient.
+        static: Hashable arguments of `formula`.
+
+    Returns:
+        What `formula` returns.
     """
     shape = checks.view_array("rewards", per_step["rewards"]).shape
     if not shape or not shape[0]:
@@ -70,7 +87,7 @@ def estimate(
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(
     formula: Callable[..., R],
-    static: tuple[Any, ...],
+    static: tuple[Hashable, ...],
     stop_gradient: bool,
     per_step: dict[str, Array],
     coefficients: dict[str, Array],

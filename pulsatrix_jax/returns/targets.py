@@ -27,9 +27,22 @@ def lambda_returns(
     mask: ArrayLike | None = None,
     stop_gradient: bool = True,
 ) -> Array:
-    """TD(lambda) targets (Sutton 1988).
+    """TD(lambda) targets, or lambda-returns (Sutton 1988).
 
-    G[t] = rewards[t] + gamma * ((1 - lambda_) * next_values[t] + lambda_ * G[t + 1])
+        G[t] = rewards[t] + gamma * ((1 - lambda_) * next_values[t] + lambda_ * G[t + 1])
+
+    Args:
+        rewards: `[T, ...]`, with time first.
+        next_values: The value of each step's next observation, `[T, ...]`.
+        terminated: Bools `[T, ...]`, or one for all. Stops the bootstrap and the trace.
+        truncated: Bools `[T, ...]`, or one for all. Stops the trace, but still bootstraps.
+        gamma: The discount factor, in [0, 1]: a scalar or `[T, ...]`.
+        lambda_: The trace decay, in [0, 1]: a scalar or `[T, ...]`.
+        mask: Bools `[T, ...]`, false on padding, which gives 0.
+        stop_gradient: Whether the outputs carry no gradient.
+
+    Returns:
+        The targets `G`, `[T, ...]`.
     """
     checks.check_fraction(gamma=gamma, lambda_=lambda_)
     return estimate(
@@ -56,9 +69,21 @@ def discounted_returns(
     mask: ArrayLike | None = None,
     stop_gradient: bool = True,
 ) -> Array:
-    """The discounted sum of an episode's later rewards: `G[t] = rewards[t] + gamma * G[t + 1]`.
+    """Monte Carlo returns: the discounted sum of the rewards to the end of the episode.
 
-    `next_values` is read only where the trace stops. Without it, the sum simply ends there.
+        G[t] = rewards[t] + gamma * G[t + 1]
+
+    Args:
+        rewards: `[T, ...]`, with time first.
+        terminated: Bools `[T, ...]`, or one for all. Stops the bootstrap and the trace.
+        truncated: Bools `[T, ...]`, or one for all. Stops the trace, but still bootstraps.
+        gamma: The discount factor, in [0, 1]: a scalar or `[T, ...]`.
+        next_values: Bootstrap values `[T, ...]`, read only where the trace stops. By default 0.
+        mask: Bools `[T, ...]`, false on padding, which gives 0.
+        stop_gradient: Whether the outputs carry no gradient.
+
+    Returns:
+        The returns `G`, `[T, ...]`.
 
     >>> discounted_returns(rewards=[1, 1, 1], terminated=[0, 1, 0], truncated=False, gamma=0.5)
     Array([1.5, 1. , 1. ], dtype=float32)
@@ -91,9 +116,24 @@ def n_step_returns(
     mask: ArrayLike | None = None,
     stop_gradient: bool = True,
 ) -> Array:
-    """`k` rewards and then a bootstrap, where `k` is `n`, or fewer if the trace stops first.
+    """N-step bootstrapped returns.
 
-    G[t] = sum(gamma**i * rewards[t + i] for i < k) + gamma**k * next_values[t + k - 1]
+    With `k = n`, or fewer if the trace stops first:
+
+        G[t] = sum(gamma**i * rewards[t + i] for i < k) + gamma**k * next_values[t + k - 1]
+
+    Args:
+        rewards: `[T, ...]`, with time first.
+        next_values: The value of each step's next observation, `[T, ...]`.
+        terminated: Bools `[T, ...]`, or one for all. Stops the bootstrap and the trace.
+        truncated: Bools `[T, ...]`, or one for all. Stops the trace, but still bootstraps.
+        gamma: The discount factor, in [0, 1]: a scalar or `[T, ...]`.
+        n: The most rewards before the bootstrap. It must be static.
+        mask: Bools `[T, ...]`, false on padding, which gives 0.
+        stop_gradient: Whether the outputs carry no gradient.
+
+    Returns:
+        The targets `G`, `[T, ...]`.
     """
     checks.check_fraction(gamma=gamma)
     return estimate(
@@ -107,7 +147,7 @@ def n_step_returns(
 
 
 def _n_step_returns(steps: Steps, n: int) -> Array:
-    # A window of fixed length is no backward recurrence: each row is summed from its own far end.
+    # G[t] does not follow from G[t + 1], so all rows sum their own windows, last reward first.
     length = len(steps.rewards)
     n = min(n, length)
     padding = [(0, n - 1)] + [(0, 0)] * (steps.rewards.ndim - 1)
@@ -137,8 +177,20 @@ def q_lambda(
 ) -> Array:
     """Q(lambda) targets (Peng and Williams 1996): `lambda_returns` on the greedy next value.
 
-    `next_q_values` has a last axis of actions. For Watkins's variant, pass a `lambda_[t]` that is
-    0 where the action at `t + 1` was not greedy.
+    For Watkins's variant, pass a `lambda_[t]` that is 0 where the action at `t + 1` was not greedy.
+
+    Args:
+        rewards: `[T, ...]`, with time first.
+        next_q_values: The Q-values of each step's next observation, `[T, ..., num_actions]`.
+        terminated: Bools `[T, ...]`, or one for all. Stops the bootstrap and the trace.
+        truncated: Bools `[T, ...]`, or one for all. Stops the trace, but still bootstraps.
+        gamma: The discount factor, in [0, 1]: a scalar or `[T, ...]`.
+        lambda_: The trace decay, in [0, 1]: a scalar or `[T, ...]`.
+        mask: Bools `[T, ...]`, false on padding, which gives 0.
+        stop_gradient: Whether the outputs carry no gradient.
+
+    Returns:
+        The targets, `[T, ...]`.
     """
     next_q_values = checks.view_array("next_q_values", next_q_values)
     shape = (*checks.view_array("rewards", rewards).shape, *(next_q_values.shape[-1:] or (1,)))
@@ -174,13 +226,28 @@ def retrace(
     mask: ArrayLike | None = None,
     stop_gradient: bool = True,
 ) -> Array:
-    """Retrace targets for `q_values` (Munos et al. 2016), from off-policy data.
+    """Retrace targets for Q-values, from off-policy data (Munos et al. 2016).
 
         c[t] = min(1, exp(target_log_probs[t] - behavior_log_probs[t]))
         G[t] = rewards[t] + gamma * (next_values[t] + lambda_ * c[t+1] * (G[t+1] - q_values[t+1]))
 
-    `q_values[t]` and both log-probabilities belong to the action taken at `t`. `next_values[t]` is
-    the target policy's expected Q at `next_observation[t]`. The last term is 0 where a trace stops.
+    The last term is 0 where the trace stops.
+
+    Args:
+        rewards: `[T, ...]`, with time first.
+        q_values: The Q-value of each action taken, `[T, ...]`.
+        next_values: The target policy's expected Q-value at each next observation, `[T, ...]`.
+        terminated: Bools `[T, ...]`, or one for all. Stops the bootstrap and the trace.
+        truncated: Bools `[T, ...]`, or one for all. Stops the trace, but still bootstraps.
+        behavior_log_probs: The behaviour policy's log-probability of each action, `[T, ...]`.
+        target_log_probs: The target policy's log-probability of each action, `[T, ...]`.
+        gamma: The discount factor, in [0, 1]: a scalar or `[T, ...]`.
+        lambda_: The trace decay, in [0, 1]: a scalar or `[T, ...]`.
+        mask: Bools `[T, ...]`, false on padding, which gives 0.
+        stop_gradient: Whether the outputs carry no gradient.
+
+    Returns:
+        The targets `G`, `[T, ...]`.
     """
     checks.check_fraction(gamma=gamma, lambda_=lambda_)
     return estimate(

@@ -23,9 +23,16 @@ _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 
 @workaround(plain=check_key)
 def fast_key(key: Array) -> Array:
-    """Read a threefry key as a Philox key; other kinds pass through.
+    """Reinterpret a threefry key as a Philox key, which is faster to sample from.
 
     On CPU every threefry call is a loop of its own, while Philox fuses with its neighbours.
+
+    Args:
+        key: A random key, or a batch of them.
+
+    Returns:
+        A Philox key with the same bits. Other kinds of key pass through, and so do all keys where
+        jax is older than 0.12.2 and has several devices.
     """
     key = check_key(key)
     if jax.random.key_impl(key) != THREEFRY or _lacks_mulhi():
@@ -37,8 +44,16 @@ def fast_key(key: Array) -> Array:
 def fast_split(key: Array, shape: int | Shape = 2) -> Array:
     """`jax.random.split` at a fraction of its cost to run and to compile.
 
-    Threefry and Philox give independent streams for any two keys that differ, so a child only has
-    to be distinct: it is a scrambling, one to one, of its parent's 64 bits and its number.
+    Threefry and Philox give independent streams for any two keys that differ, so a new key only
+    has to be distinct: it is a one-to-one hash of its parent's 64 bits and its index. Other kinds
+    of key go to `jax.random.split`.
+
+    Args:
+        key: One random key.
+        shape: The number of new keys, or their shape.
+
+    Returns:
+        Keys of that shape, of the same kind as `key`.
     """
     words, impl = key_words(key), jax.random.key_impl(key)
     if impl not in (THREEFRY, _PHILOX):

@@ -1,7 +1,7 @@
 """Two hanging links with a motor between them (Sutton and Barto 1998, section 11.3)."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,14 @@ from pulsatrix_jax.envs.tasks.pendulum import wrap_angle
 
 
 class AcrobotPhysics(NamedTuple):
-    """The shoulder's angle is 0 when hanging, and the elbow's is 0 when straight."""
+    """The state of `Acrobot`, in radians and seconds.
+
+    Attributes:
+        shoulder: The upper link's angle: 0 when hanging.
+        elbow: The lower link's angle to the upper: 0 when straight.
+        shoulder_speed: The shoulder's angular velocity.
+        elbow_speed: The elbow's angular velocity.
+    """
 
     shoulder: Array
     elbow: Array
@@ -26,10 +33,22 @@ class AcrobotPhysics(NamedTuple):
 
 
 class Acrobot(Environment):
-    """Gymnasium's Acrobot-v1. Actions 0, 1 and 2 apply `-torque`, none and `torque` at the elbow.
+    """Gymnasium's Acrobot-v1: swing up two equal links with a motor at the elbow.
 
-    Each step costs 1, until the tip rises one link's length above the shoulder. It observes the
-    cosine and sine of each angle, then both speeds. The links are alike.
+    Actions 0, 1 and 2 apply `-torque`, none and `torque`. The reward is -1 a step, until the tip
+    rises one link's length above the shoulder. An observation is `[6]`: the cosine and sine of
+    each angle, then both angular velocities.
+
+    Args:
+        max_steps: The step count at which an episode is truncated, or None.
+        gravity: In m/s^2.
+        link_mass: Of each link, in kg.
+        link_length: Of each link, in m.
+        link_inertia: Each link's moment of inertia, in kg m^2.
+        torque: The motor's, in N m.
+        max_shoulder_speed: The limit of the shoulder's angular velocity, in rad/s.
+        max_elbow_speed: The limit of the elbow's, in rad/s.
+        time_step: The seconds per step.
     """
 
     max_steps: int | None = 500
@@ -71,7 +90,7 @@ class Acrobot(Environment):
 
     def dynamics(
         self, key: Array, physics: AcrobotPhysics, action: Array
-    ) -> tuple[AcrobotPhysics, Any, Any]:
+    ) -> tuple[AcrobotPhysics, Array, Array]:
         torque = self.torque * (action - 1).astype(physics.elbow.dtype)
 
         def moved(rates: AcrobotPhysics, share: float) -> AcrobotPhysics:

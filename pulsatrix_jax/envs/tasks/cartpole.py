@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -37,7 +37,14 @@ class _CartPoleBase(Environment):
 
     @abc.abstractmethod
     def push(self, action: Array) -> Array:
-        """Return the share of `force` that an action applies, from -1 to 1."""
+        """Convert an action to a force.
+
+        Args:
+            action: One action.
+
+        Returns:
+            A scalar from -1 to 1, which multiplies `force`.
+        """
 
     @property
     def observation_space(self) -> Box:
@@ -62,7 +69,7 @@ class _CartPoleBase(Environment):
 
     def dynamics(
         self, key: Array, physics: CartPolePhysics, action: Array
-    ) -> tuple[CartPolePhysics, Any, Any]:
+    ) -> tuple[CartPolePhysics, float, Array]:
         _, velocity, angle, angular_velocity = physics
         sin, cos = sin_cos(angle)
         mass = self.cart_mass + self.pole_mass
@@ -78,7 +85,7 @@ class _CartPoleBase(Environment):
         new = CartPolePhysics(
             *(x + self.time_step * dx for x, dx in zip(physics, rates, strict=True))
         )
-        # Asking "is it inside?" makes a NaN state end its episode.
+        # Comparisons with NaN are false, so a NaN state counts as outside and terminates.
         inside = (abs(new.position) <= self.position_limit) & (abs(new.angle) <= self.angle_limit)
         return new, 1.0, ~inside
 
@@ -92,7 +99,22 @@ class _CartPoleBase(Environment):
 
 
 class CartPole(_CartPoleBase):
-    """Gymnasium's CartPole-v1. Action 0 pushes left and 1 pushes right; every step pays 1."""
+    """Gymnasium's CartPole-v1: balance a pole on a cart.
+
+    Action 0 pushes left and 1 pushes right. The reward is 1 a step. An observation is `[4]`:
+    position, velocity, angle and angular velocity.
+
+    Args:
+        max_steps: The step count at which an episode is truncated, or None.
+        gravity: In m/s^2.
+        cart_mass: In kg.
+        pole_mass: In kg.
+        pole_half_length: In m.
+        force: The strength of a push, in N.
+        time_step: The seconds per step.
+        position_limit: The distance from the centre past which an episode terminates, in m.
+        angle_limit: The angle from upright past which an episode terminates, in radians.
+    """
 
     @property
     def action_space(self) -> Discrete:
@@ -103,7 +125,7 @@ class CartPole(_CartPoleBase):
 
 
 class ContinuousCartPole(_CartPoleBase):
-    """CartPole pushed with `force * action`, for an action of shape `(1,)` in [-1, 1]."""
+    """`CartPole`, with its fields, pushed by `force * action` for an action `[1]` in [-1, 1]."""
 
     @property
     def action_space(self) -> Box:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks, trees
 from pulsatrix_jax.core.loops import scan
@@ -21,10 +22,24 @@ MAX_LISTED_CELLS = 2**26
 
 
 class HyperGrid(Environment):
-    """Walk away from the origin of a grid, then stop to collect the cell's reward.
+    """The GFlowNet grid task (Bengio et al. 2021): walk from the origin, then stop for a reward.
 
     Action `i < ndim` adds 1 to coordinate `i`, and is masked out at the far wall. Action `ndim`
-    stops. The observation is the cell. Methods that take a cell accept any leading axes.
+    stops, and collects the cell's `reward`. The observation is the cell, `[ndim]`.
+
+    With `d = abs(coordinate / (side_length - 1) - 0.5)`, the reward bands are:
+
+        landscape    outer band    peak band
+        "standard"   d > 0.25      0.3 < d < 0.4
+        "corners"    d >= 0.25     d == 0.5
+
+    Args:
+        ndim: The number of coordinates.
+        side_length: The cells along each, at least 2.
+        r0: The reward of every cell.
+        r1: The bonus where all coordinates are in the outer band.
+        r2: The further bonus where all are in the peak band.
+        landscape: "standard" or "corners".
     """
 
     ndim: int = struct.field(pytree_node=False, default=2)
@@ -51,13 +66,13 @@ class HyperGrid(Environment):
     def check_parameters(self) -> None:
         checks.check_non_negative(r0=self.r0, r1=self.r1, r2=self.r2)
 
-    def check_initial_states(self, initial_states: Any) -> None:
+    def check_initial_states(self, initial_states: Array) -> None:
         checks.require_index("initial_state", initial_states, self.side_length)
 
     def initial_physics(self, key: Array) -> Array:
         return jnp.zeros(self.ndim, jnp.int32)
 
-    def dynamics(self, key: Array, physics: Array, action: Array) -> tuple[Array, Any, Any]:
+    def dynamics(self, key: Array, physics: Array, action: Array) -> tuple[Array, Array, Array]:
         stops = action == self.ndim
         move = jax.nn.one_hot(action, self.ndim, dtype=jnp.int32)
         return physics + move, jnp.where(stops, self.reward(physics), 0), stops
@@ -68,22 +83,43 @@ class HyperGrid(Environment):
     def draw(self, physics: Array) -> Array:
         return scenes.hypergrid(physics, self.side_length, self.reward, self.r0 + self.r1 + self.r2)
 
-    def reward(self, cell: Any) -> Array:
-        """`r0`, plus `r1` if all coordinates are in the outer band, plus `r2` for the peak band."""
+    def reward(self, cell: ArrayLike) -> Array:
+        """The reward for stopping: `r0`, plus `r1` in the outer band, plus `r2` in the peak band.
+
+        Args:
+            cell: Coordinates, `[..., ndim]`. All must be in a band for its bonus.
+
+        Returns:
+            float32 `[...]`.
+        """
         outer, peak = self._bands(self._as_cell(cell))
         bonus = jnp.where(outer.all(-1), self.r1, 0) + jnp.where(peak.all(-1), self.r2, 0)
         return (self.r0 + bonus).astype(jnp.float32)
 
-    def valid_actions_mask(self, cell: Any) -> Array:
-        """Return the allowed actions as `[..., ndim + 1]`. Stopping is always allowed."""
+    def valid_actions_mask(self, cell: ArrayLike) -> Array:
+        """Say which actions are allowed. Stopping always is.
+
+        Args:
+            cell: Coordinates, `[..., ndim]`.
+
+        Returns:
+            Bools `[..., ndim + 1]`.
+        """
         can_move = self._as_cell(cell) < self.side_length - 1
         return jnp.concatenate([can_move, jnp.ones_like(can_move[..., :1])], -1)
 
-    def backward_log_prob(self, cell: Any, action: Any) -> Array:
-        """The log-probability of undoing `action`, from the `cell` that it led to.
+    def backward_log_prob(self, cell: ArrayLike, action: ArrayLike) -> Array:
+        """The log-probability of undoing an action, under the uniform backward policy.
 
         Moves are undone uniformly over the non-zero coordinates; one that cannot have led here
         gets -inf. A stop has one way back, so it gets 0.
+
+        Args:
+            cell: The cell that the action led to, `[..., ndim]`.
+            action: `[...]`.
+
+        Returns:
+            float32 `[...]`.
         """
         moved = self._as_cell(cell) > 0
         action, valid = self.action_space.check_actions(action, moved.shape[:-1])
@@ -92,7 +128,11 @@ class HyperGrid(Environment):
         return nan_unless(valid, jnp.where(action == self.ndim, 0, log_prob))
 
     def log_partition(self) -> Array:
-        """The log of the sum of all rewards, in closed form, so any size of grid works."""
+        """The log partition function, in closed form, so any size of grid works.
+
+        Returns:
+            A scalar: log Z, the log of the sum of all cells' rewards.
+        """
         self.check_parameters()
         outer, peak = self._bands(np.arange(self.side_length))
         widths = jnp.array([self.side_length, outer.sum(), peak.sum()], float)
@@ -100,12 +140,20 @@ class HyperGrid(Environment):
         return jax.nn.logsumexp(self.ndim * jnp.log(widths), b=heights)
 
     def target_distribution(self) -> Array:
-        """Every cell's share of the total reward, as an array of shape `(side_length,) * ndim`."""
+        """The distribution that a GFlowNet should learn: each cell's reward divided by their sum.
+
+        Returns:
+            Probabilities of shape `(side_length,) * ndim`.
+        """
         self.check_parameters()
         return _target_distribution(self)
 
     def cells(self) -> Array:
-        """Every cell's observation, as an array of shape `(*(side_length,) * ndim, ndim)`."""
+        """List every cell's observation, for a grid of at most `2**26` cells.
+
+        Returns:
+            float32 of shape `(*(side_length,) * ndim, ndim)`.
+        """
         if self.side_length**self.ndim > MAX_LISTED_CELLS:
             raise ValueError(
                 f"HyperGrid: expected at most {MAX_LISTED_CELLS:,} cells to list, "
@@ -113,10 +161,15 @@ class HyperGrid(Environment):
             )
         return jnp.stack(jnp.indices((self.side_length,) * self.ndim, jnp.float32), -1)
 
-    def final_cell_distribution(self, action_probs: Any) -> Array:
-        """The exact chance that a policy stops at each cell, by dynamic programming.
+    def final_cell_distribution(self, action_probs: ArrayLike) -> Array:
+        """The exact probability that a policy stops at each cell, by dynamic programming.
 
-        `action_probs` is the policy at `cells()`, and must give masked-out actions probability 0.
+        Args:
+            action_probs: The policy at `cells()`, of shape `(*(side_length,) * ndim, ndim + 1)`.
+                Masked-out actions must have probability 0.
+
+        Returns:
+            Probabilities of shape `(side_length,) * ndim`.
         """
         shape = (*(self.side_length,) * self.ndim, self.ndim + 1)
         action_probs = checks.check_shape("action_probs", action_probs, shape)
@@ -132,7 +185,7 @@ class HyperGrid(Environment):
         """The steps from the origin to the far corner, and the stop there."""
         return self.ndim * (self.side_length - 1) + 1
 
-    def _bands(self, coordinates: Any) -> tuple[Any, Any]:
+    def _bands(self, coordinates: Array | np.ndarray) -> tuple[Any, Any]:
         # Compared in integers: in floats, rounding puts a third cell in the peak band of side 16.
         n = self.side_length - 1
         m = abs(2 * coordinates - n)
@@ -140,7 +193,7 @@ class HyperGrid(Environment):
             return 2 * m >= n, m == n
         return 2 * m > n, (3 * n < 5 * m) & (5 * m < 4 * n)
 
-    def _as_cell(self, cell: Any) -> Array:
+    def _as_cell(self, cell: ArrayLike) -> Array:
         cell = checks.as_array("cell", cell)
         checks.leading_shape("cell", cell, (self.ndim,))
         if checks.is_concrete(cell):
@@ -156,7 +209,7 @@ def _target_distribution(grid: HyperGrid) -> Array:
 
 @jax.jit
 def _final_cell_distribution(grid: HyperGrid, action_probs: Array) -> Array:
-    # After `n` passes, the chance of a visit is exact for all cells within `n` moves of the origin.
+    # After `n` passes, the visit probability is exact for all cells within `n` moves of the origin.
     def spread(visits: Array, _: Array) -> tuple[Array, None]:
         arrivals = origin
         for axis in range(grid.ndim):

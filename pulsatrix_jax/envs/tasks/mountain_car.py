@@ -1,6 +1,6 @@
 """A car too weak to climb straight out of a valley (Moore 1990), with two kinds of action."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -16,7 +16,7 @@ LEFT_WALL, RIGHT_WALL = -1.2, 0.6
 
 
 class MountainCarPhysics(NamedTuple):
-    """The fields are in the order of an observation."""
+    """The state of a mountain car. The fields are in the order of an observation."""
 
     position: Array
     velocity: Array
@@ -53,7 +53,7 @@ class _MountainCarBase(Environment):
         return scenes.mountain_car(physics.position, self.goal_position)
 
     def _drive(self, physics: MountainCarPhysics, push: Array) -> tuple[MountainCarPhysics, Array]:
-        """Apply a share of `force` from -1 to 1, and say whether the car has reached the goal."""
+        """Apply `force * push`, for `push` in [-1, 1], and say whether the car is at the goal."""
         position, velocity = physics
         velocity += self.force * push.astype(velocity.dtype) - self.gravity * cos(3 * position)
         velocity = velocity.clip(-self.max_speed, self.max_speed)
@@ -65,7 +65,18 @@ class _MountainCarBase(Environment):
 
 
 class MountainCar(_MountainCarBase):
-    """Gymnasium's MountainCar-v0. Actions push left, not at all, or right; each step costs 1."""
+    """Gymnasium's MountainCar-v0: rock a weak car out of a valley.
+
+    Actions 0, 1 and 2 push left, not at all and right. The reward is -1 a step. An observation is
+    `[2]`: position and velocity.
+
+    Args:
+        max_steps: The step count at which an episode is truncated, or None.
+        gravity: The velocity that the steepest slope adds in a step.
+        force: The velocity that a push adds in a step.
+        max_speed: The limit of the velocity.
+        goal_position: Where an episode terminates, on a track from -1.2 to 0.6.
+    """
 
     @property
     def action_space(self) -> Discrete:
@@ -73,13 +84,17 @@ class MountainCar(_MountainCarBase):
 
     def dynamics(
         self, key: Array, physics: MountainCarPhysics, action: Array
-    ) -> tuple[MountainCarPhysics, Any, Any]:
+    ) -> tuple[MountainCarPhysics, float, Array]:
         physics, arrived = self._drive(physics, action - 1)
         return physics, -1.0, arrived
 
 
 class ContinuousMountainCar(_MountainCarBase):
-    """Gymnasium's MountainCarContinuous-v0. The goal pays 100; a step costs `0.1 * action**2`."""
+    """Gymnasium's MountainCarContinuous-v0: `MountainCar` with an action `[1]` in [-1, 1].
+
+    The goal pays 100, and a step costs `0.1 * action**2`. The fields are those of `MountainCar`,
+    with other defaults.
+    """
 
     max_steps: int | None = 999
     force: float = 0.0015
@@ -91,6 +106,6 @@ class ContinuousMountainCar(_MountainCarBase):
 
     def dynamics(
         self, key: Array, physics: MountainCarPhysics, action: Array
-    ) -> tuple[MountainCarPhysics, Any, Any]:
+    ) -> tuple[MountainCarPhysics, Array, Array]:
         physics, arrived = self._drive(physics, action[0])
         return physics, jnp.where(arrived, 100, 0) - 0.1 * action[0] ** 2, arrived

@@ -1,7 +1,7 @@
 """A rod that a weak motor must swing upright."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,14 +15,29 @@ from pulsatrix_jax.envs.tasks import scenes
 
 
 class PendulumPhysics(NamedTuple):
-    """The angle is 0 when upright."""
+    """The state of `Pendulum`, in radians and seconds. The angle is 0 when upright."""
 
     angle: Array
     angular_velocity: Array
 
 
 class Pendulum(Environment):
-    """Gymnasium's Pendulum-v1. It observes `(cos, sin, angular velocity)` and never terminates."""
+    """Gymnasium's Pendulum-v1: swing a rod upright with a weak motor. It never terminates.
+
+    An action is a torque, `[1]`. An observation is `[3]`: the angle's cosine and sine, and the
+    angular velocity.
+
+        reward = -(angle**2 + 0.1 * angular_velocity**2 + 0.001 * torque**2)
+
+    Args:
+        max_steps: The step count at which an episode is truncated, or None.
+        gravity: In m/s^2.
+        mass: The rod's, in kg.
+        length: The rod's, in m.
+        max_torque: The bound of an action, in N m.
+        max_speed: The limit of the angular velocity, in rad/s.
+        time_step: The seconds per step.
+    """
 
     max_steps: int | None = 200
     gravity: float = 10.0
@@ -57,7 +72,7 @@ class Pendulum(Environment):
 
     def dynamics(
         self, key: Array, physics: PendulumPhysics, action: Array
-    ) -> tuple[PendulumPhysics, Any, Any]:
+    ) -> tuple[PendulumPhysics, Array, bool]:
         (angle, speed), torque = physics, action[0].astype(physics.angle.dtype)
         cost = angle**2 + 0.1 * speed**2 + 0.001 * torque**2
         inertia = self.mass * self.length**2 / 3

@@ -1,11 +1,11 @@
 """What the built-in environments look like."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from pulsatrix_jax.core.types import Scalar
 from pulsatrix_jax.envs.canvas import Canvas, rgb
 
 PAPER, GROUND, GUIDE, INK = "#ffffff", "#e9edf2", "#9aa5b1", "#26323f"
@@ -13,7 +13,7 @@ BLUE, ORANGE, GREEN = "#2f6db5", "#ee8a2b", "#2e9e6b"
 SIDE = 320
 
 
-def cartpole(position: Array, angle: Array, pole_length: Any, position_limit: Any) -> Array:
+def cartpole(position: Array, angle: Array, pole_length: Scalar, position_limit: Scalar) -> Array:
     """A cart between two posts. On a track too long to show, the view follows it."""
     reach = jnp.minimum(position_limit, 4.8)
     span = jnp.maximum(2 * reach + 0.8, 5.6 * pole_length)
@@ -47,10 +47,10 @@ def acrobot(shoulder: Array, elbow: Array) -> Array:
     return canvas.circle((0, 0), 0.055, INK).circle(joint, 0.055, INK).image
 
 
-def mountain_car(position: Array, goal_position: Any) -> Array:
+def mountain_car(position: Array, goal_position: Scalar) -> Array:
     """A car on the hill `sin(3x)`, whose slope is the pull in the dynamics, and a flag."""
 
-    def hill(x: Any) -> tuple[Array, Array]:
+    def hill(x: Scalar) -> tuple[Array, Array]:
         return 0.3 * jnp.sin(3 * x), jnp.arctan(0.9 * jnp.cos(3 * x))
 
     canvas = Canvas.blank(480, 240, 2.0, (-0.3, 0.08))
@@ -77,7 +77,9 @@ def mountain_car(position: Array, goal_position: Any) -> Array:
     )
 
 
-def hypergrid(cell: Array, side_length: int, reward: Callable[[Array], Array], top: Any) -> Array:
+def hypergrid(
+    cell: Array, side_length: int, reward: Callable[[Array], Array], top: Scalar
+) -> Array:
     """A plane as a map of rewards up to `top`; any other grid as one track per coordinate.
 
     A track is shaded by the reward that all coordinates would earn at that value.

@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.envs.base import Environment, EnvState, check_fields
 from pulsatrix_jax.interop.gymnasium import host
 from pulsatrix_jax.interop.gymnasium.spaces import as_element, export_space
@@ -15,8 +16,13 @@ from pulsatrix_jax.interop.gymnasium.steps import MASK, Carry, Report, compiled_
 class GymnasiumEnv(gymnasium.Env):
     """Any `Environment` behind Gymnasium's interface, with NumPy arrays in and out.
 
-    An environment with a mask gives `info["action_mask"]`. A masked-out action is replaced by
-    `fallback_action`, which for HyperGrid is its stop. Without one it raises `ValueError`.
+    An environment with a mask gives `info["action_mask"]`.
+
+    Args:
+        env: The environment.
+        render_mode: "rgb_array" or None.
+        fallback_action: Replaces a masked-out action; for HyperGrid it defaults to the stop.
+            Without one, such an action raises `ValueError`.
     """
 
     metadata = host.METADATA
@@ -50,8 +56,16 @@ class GymnasiumEnv(gymnasium.Env):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        """Start an episode: at random, or at `options["initial_state"]`, as `reset_to` does."""
+    ) -> tuple[PyTree, dict[str, Any]]:
+        """Start an episode.
+
+        Args:
+            seed: Reseeds the environment's generator.
+            options: `{"initial_state": state}` starts there, as `reset_to` does, and not at random.
+
+        Returns:
+            `(observation, info)`.
+        """
         (start,) = host.read_options(options, "initial_state")
         start = host.check_initial_states(self.environment, "initial_state", start, ())
         super().reset(seed=seed)
@@ -59,8 +73,15 @@ class GymnasiumEnv(gymnasium.Env):
         observation, _, info = self._read(report)
         return observation, info
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """Give `(observation, reward, terminated, truncated, info)`."""
+    def step(self, action: PyTree) -> tuple[PyTree, float, bool, bool, dict[str, Any]]:
+        """Take one action.
+
+        Args:
+            action: An element of `action_space`.
+
+        Returns:
+            `(observation, reward, terminated, truncated, info)`.
+        """
         self._carry, report, _ = self._steps.step(
             self._started(), self._check_action(action, self._mask)
         )
@@ -68,7 +89,11 @@ class GymnasiumEnv(gymnasium.Env):
         return observation, reward, bool(terminated), bool(truncated), info
 
     def render(self) -> Any:
-        """Give a uint8 picture of shape `[height, width, 3]`, or None without a `render_mode`."""
+        """Draw the current state.
+
+        Returns:
+            A uint8 image `[height, width, 3]`, or None without a `render_mode`.
+        """
         return np.array(self.environment.render(self.state)) if self.render_mode else None
 
     def _started(self) -> Carry:
@@ -76,10 +101,10 @@ class GymnasiumEnv(gymnasium.Env):
             raise gymnasium.error.ResetNeeded("call reset before step or render")
         return self._carry
 
-    def _read(self, report: Report) -> tuple[Any, list[float], dict[str, Any]]:
+    def _read(self, report: Report) -> tuple[PyTree, list[float], dict[str, Any]]:
         observation, signals = as_element(self.observation_space, report[0]), np.asarray(report[1])
         info: dict[str, Any] = {name: float(x) for name, x in report[2].items()}
         if len(signals) > MASK.start:
             self._mask = signals[MASK]
-            info["action_mask"] = self._mask.astype(np.int8)  # The dtype that `sample` takes.
+            info["action_mask"] = self._mask.astype(np.int8)  # As `Space.sample` wants its mask.
         return observation, signals[: MASK.start].tolist(), info

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.spaces import ArraySpace
@@ -29,10 +30,16 @@ Info = dict[str, Any]
 
 
 class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
-    """`num_envs` instances of any `Environment`, stepped in one compiled call.
+    """Instances of any `Environment` as a Gymnasium vector env, stepped in one compiled call.
 
-    `autoreset_mode` is any of Gymnasium's three. Masks and `fallback_action` are as in
-    `GymnasiumEnv`.
+    An environment with a mask gives `info["action_mask"]`.
+
+    Args:
+        env: The environment.
+        num_envs: The number of instances.
+        render_mode: "rgb_array" or None.
+        autoreset_mode: Any of Gymnasium's three, or its name.
+        fallback_action: Replaces a masked-out action, as in `GymnasiumEnv`.
     """
 
     def __init__(
@@ -78,10 +85,15 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None
     ) -> tuple[PyTree, Info]:
-        """Start an episode in every instance, or in those of `options["reset_mask"]`.
+        """Start an episode in every instance, or in some.
 
-        `seed` is one number, or a number or None for each instance. They start at random, at their
-        rows of `options["initial_states"]`, or all at `options["initial_state"]`.
+        Args:
+            seed: One number, or a number or None for each instance.
+            options: "reset_mask", bools `[num_envs]`, picks the instances. They start at random,
+                at their rows of "initial_states", or all at "initial_state".
+
+        Returns:
+            `(observations, info)`, with leaves `[num_envs, ...]`.
         """
         chosen, starts, start = host.read_options(
             options, "reset_mask", "initial_states", "initial_state"
@@ -104,8 +116,15 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
         observations, _, info = self._read(report)
         return observations, info
 
-    def step(self, actions: Any) -> tuple[PyTree, np.ndarray, np.ndarray, np.ndarray, Info]:
-        """Give `(observations, rewards, terminated, truncated, info)`."""
+    def step(self, actions: PyTree) -> tuple[PyTree, np.ndarray, np.ndarray, np.ndarray, Info]:
+        """Take one action in every instance.
+
+        Args:
+            actions: With leaves `[num_envs, ...]`.
+
+        Returns:
+            `(observations, rewards, terminated, truncated, info)`, with leaves `[num_envs, ...]`.
+        """
         carry, masks = self._started(), self._masks
         if self.autoreset_mode == AutoresetMode.DISABLED and self._ended.any():
             raise gymnasium.error.ResetNeeded(
@@ -130,7 +149,11 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
         return observations, signals[:, REWARD].astype(np.float64), terminated, truncated, info
 
     def render(self) -> Any:
-        """Give a tuple of each instance's uint8 picture, or None without a `render_mode`."""
+        """Draw every instance.
+
+        Returns:
+            A tuple of uint8 images `[height, width, 3]`, or None without a `render_mode`.
+        """
         if self.render_mode is None:
             return None
         states = jax.device_get(self.state)
@@ -140,7 +163,16 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
         )
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Give each instance's attribute, or what it returns if it is a method."""
+        """Call a method of every instance, or read an attribute.
+
+        Args:
+            name: The method or attribute.
+            *args: Passed to a method.
+            **kwargs: Passed to a method.
+
+        Returns:
+            One result for each instance.
+        """
         if name == "render":
             return self.render() or (None,) * self.num_envs
         if name in ("observation_space", "action_space"):
@@ -151,11 +183,23 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
         return tuple(value(*args, **kwargs) if callable(value) else value for value in values)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Give each instance's attribute, such as "gravity"."""
+        """Read an attribute of every instance.
+
+        Args:
+            name: The attribute, such as "gravity".
+
+        Returns:
+            One value for each instance.
+        """
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """Set a numeric field to one value, or to those of a list or tuple, one per instance."""
+        """Set a numeric field of every instance.
+
+        Args:
+            name: The field, such as "gravity".
+            values: One value for all, or a list or tuple of one for each.
+        """
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
         self._check_length("values", values)
@@ -165,7 +209,7 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
         if self._carry is not None:
             self._carry = self._carry._replace(envs=self._own_fields)
 
-    def _blanked(self, name: str, space: ArraySpace, actions: Any) -> np.ndarray:
+    def _blanked(self, name: str, space: ArraySpace, actions: ArrayLike) -> np.ndarray:
         actions = np.array(checks.view_array(name, actions))
         if actions.shape[:1] == self._ended.shape:
             actions[self._ended] = 0
