@@ -10,6 +10,8 @@ import numpy as np
 
 import pulsatrix_jax as pj
 from benchmarks.timing import Row, Work
+from pulsatrix_jax.experiment.host import HostPrograms
+from pulsatrix_jax.interop import Gymnasium
 from pulsatrix_jax.interop.gymnasium import Collector
 
 IDS = {"ours": "pulsatrix/CartPole-v0", "Gymnasium": "CartPole-v1"}
@@ -74,6 +76,24 @@ def _collections(num_envs: int) -> dict[str, Work]:
     return {"ours": _call(collector.collect, key, policy, STEPS), "plain loop": _call(plain, key)}
 
 
+def _updates(num_seeds: int) -> dict[str, Work]:
+    """One of `fit`'s updates. The baseline only steps the same environments, with no policy."""
+    agent = pj.agents.PPO(Gymnasium.make("Acrobot-v1"), num_steps=64)
+    programs = HostPrograms(agent, list(range(num_seeds)))
+    state, advance = programs.compile_init()(), programs.compile_advance()
+    envs = _started(gymnasium.make_vec("Acrobot-v1", num_seeds * agent.num_envs, "sync"))
+    actions = envs.action_space.sample()
+
+    def update() -> None:
+        nonlocal state
+        state = advance(state, 0, 1, 1)[0]
+
+    return {
+        "ours": _call(update),
+        "envs alone": _call(lambda: [envs.step(actions) for _ in range(64)]),
+    }
+
+
 def rows() -> Iterator[Row]:
     yield Row("exported step", "1 env", "eager", _single_steps)
     for count in (16, 4099):
@@ -83,3 +103,6 @@ def rows() -> Iterator[Row]:
     for count in (8, 1021):
         size = f"{STEPS} x {count}"
         yield Row("Collector", size, "eager", functools.partial(_collections, count))
+    for seeds in (1, 8):
+        size = f"8 envs x 64, {seeds} seeds"
+        yield Row("PPO update on Gymnasium", size, "eager", functools.partial(_updates, seeds))

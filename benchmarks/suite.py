@@ -2,13 +2,35 @@
 
 from collections.abc import Iterator, Sequence
 
-from benchmarks import agents, buffers, envs, episodes, host, losses, recipes, returns, tools
+from benchmarks import (
+    agents,
+    buffers,
+    envs,
+    episodes,
+    host,
+    losses,
+    recipes,
+    returns,
+    tools,
+    workarounds,
+)
 from benchmarks.timing import Row
 
 
 def rows(words: Sequence[str] = ()) -> Iterator[Row]:
     """The rows whose name, size and interface contain all of `words`."""
-    for module in (returns, envs, episodes, buffers, losses, tools, agents, recipes, host):
+    for module in (
+        returns,
+        envs,
+        episodes,
+        buffers,
+        losses,
+        tools,
+        agents,
+        recipes,
+        host,
+        workarounds,
+    ):
         for row in module.rows():
             if all(word.lower() in row.label.lower() for word in words):
                 yield row

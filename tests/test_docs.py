@@ -38,7 +38,7 @@ def test_links_lead_to_files(page):
 
 
 def test_every_public_name_is_in_the_manual():
-    text = " ".join(page.read_text() for page in PAGES)
+    text = " ".join(page.read_text() for page in PAGES if page.name != "reference.md")
     assert [
         name for name in (*pj.__all__, *pj.agents.__all__) if not re.search(rf"\b{name}\b", text)
     ] == []

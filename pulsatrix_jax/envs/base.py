@@ -103,7 +103,10 @@ class Environment(Task):
 def check_fields(env: Environment, batch_shape: Shape = ()) -> None:
     """Check the fields of one environment, or of a batch of them, and of any that it wraps."""
     if not isinstance(env, Environment):
-        raise ValueError(f"env: expected an Environment such as CartPole(), got {env!r}")
+        raise ValueError(
+            f"env: expected an Environment such as CartPole(), got {env!r:.80}; "
+            "for one of Gymnasium's, use pulsatrix_jax.interop.Gymnasium.make or .wrap"
+        )
     if isinstance(inner := getattr(env, "env", None), Environment):
         check_fields(inner, batch_shape)
     advice = "to vary physics, build the environment under jax.vmap and use VectorEnv(batched=True)"

@@ -145,7 +145,11 @@ class Normalizer(struct.PyTreeNode):
         return actions if self.actions is None else self.actions.to_unit(actions)
 
     def shard_axes(self) -> PyTree:
-        """The statistics are shared, and each shard has its own environments' returns."""
+        """Say how the normaliser is sharded.
+
+        Returns:
+            0 for `running_returns`, which each shard has to itself, and None for the rest.
+        """
         return type(self)(None, None, 0, None)  # type: ignore[arg-type]
 
     def _map(self, function: Callable[[Any, Any], Any], observations: PyTree) -> PyTree:

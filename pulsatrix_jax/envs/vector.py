@@ -66,7 +66,11 @@ class VectorState(struct.PyTreeNode):
         return {name: mean_if_any(values.sum(-1), count) for name, values in latest.items()}
 
     def shard_axes(self) -> int:
-        """Each shard has environments of its own."""
+        """Say how the state is sharded.
+
+        Returns:
+            0: each shard has environments of its own.
+        """
         return 0
 
 

@@ -69,8 +69,22 @@ IMAGE_SETTINGS: dict[str, tuple[int, Settings]] = {
     "sac": (300_000, {"learning_rate": 5e-4, "anneal": 1.0, "n_step": 3, "num_envs": 8}),
     "impala": (5_000_000, {"learning_rate": 2e-3, "anneal": 1.0, "normalize_rewards": True}),
 }
-# (agent, task) -> the same, where a task has been tuned for
-TASK_SETTINGS: dict[tuple[str, str], tuple[int, Settings]] = {}
+_PPO = _NORMALIZED | {"learning_rate": 1e-3, "entropy_weight": 0.01, "num_envs": 16}
+# (agent, task) -> the same, for a task with settings of its own
+TASK_SETTINGS: dict[tuple[str, str], tuple[int, Settings]] = {
+    ("ppo", "gymnasium:LunarLander-v3"): (
+        1_000_000,
+        _PPO
+        | {
+            "gamma": 0.999,
+            "gae_lambda": 0.98,
+            "num_steps": 256,
+            "num_minibatches": 16,
+            "num_epochs": 10,
+        },
+    ),
+    ("ppo", "gymnasium:FrozenLake-v1"): (300_000, _PPO | {"gae_lambda": 0.8}),
+}
 
 
 def pair_names(agent: str, env: str) -> tuple[str, str]:

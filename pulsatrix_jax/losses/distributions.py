@@ -17,7 +17,7 @@ from pulsatrix_jax.core.nans import nan_unless
 from pulsatrix_jax.core.nodes import Polymorphic
 from pulsatrix_jax.core.trees import widen
 from pulsatrix_jax.core.tuning.random import fast_sample
-from pulsatrix_jax.core.tuning.reductions import max_last, min_last, sum_last
+from pulsatrix_jax.core.tuning.reductions import argmax_last, max_last, sum_last
 from pulsatrix_jax.core.types import PyTree
 
 
@@ -145,9 +145,7 @@ def _perturbed(log_probs: Array, noise: Array) -> Array:
 
 
 def _best(scores: Array) -> Array:
-    top, indices = max_last(scores), lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
-    first = min_last(jnp.where(scores == top[..., None], indices, scores.shape[-1]))
-    return jnp.where(top > -jnp.inf, first, -1)
+    return jnp.where(max_last(scores) > -jnp.inf, argmax_last(scores), -1)
 
 
 def select(per_action: Array, actions: ArrayLike) -> Array:
@@ -290,7 +288,10 @@ class EpsilonGreedy(Distribution):
         epsilon = checks.check_shape("epsilon", self.epsilon, (), q_values.shape[:-1])
         epsilon = jnp.asarray(epsilon, q_values.dtype)
         epsilon = epsilon[..., None] if epsilon.ndim else epsilon
-        best = (q_values == max_last(q_values)[..., None]).astype(q_values.dtype)
+        ties = q_values == max_last(q_values)[..., None]
+        # The compiler may compute the values twice and round them otherwise, so that none ties.
+        first = jax.nn.one_hot(_best(q_values), q_values.shape[-1], dtype=bool)
+        best = (ties | first).astype(q_values.dtype)
         uniform = Categorical(jnp.zeros_like(q_values), self.mask).probs
         greedy = best / sum_last(best)[..., None]
         return (1 - epsilon) * greedy + epsilon * uniform
