@@ -111,9 +111,9 @@ class SAC(OffPolicyAgent):
         """
         outputs = apply_network(self.actor_network, actor, 2 * self.env.action_dim, inputs, **mode)
         mean, log_std = jnp.split(outputs, 2, -1)
-        # Outside this range the log std grows only slowly. A clip would leave it no gradient.
+        # The log std can pass this range by less than 1. A hard clip would leave it no gradient.
         inside = log_std.clip(-10, 2)
-        return pj.TanhGaussian(mean, inside + jnp.arcsinh(log_std - inside))
+        return pj.TanhGaussian(mean, inside + jax.nn.soft_sign(log_std - inside))
 
     def q_values(
         self,

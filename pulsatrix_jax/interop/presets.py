@@ -81,6 +81,7 @@ TASK_SETTINGS: dict[tuple[str, str], tuple[int, Settings]] = {
             "num_steps": 256,
             "num_minibatches": 16,
             "num_epochs": 10,
+            "normalize_observations": False,
         },
     ),
     ("ppo", "gymnasium:FrozenLake-v1"): (300_000, _PPO | {"gae_lambda": 0.8}),

@@ -69,7 +69,7 @@ def optimizer_step(
         params: The parameters, with any networks' statistics.
         state: From `init_optimizer`, or the last step.
         grads: What `jax.grad` gives for `params`.
-        learning_rate: This step's. At 0, only the statistics change.
+        learning_rate: This step's. At 0, no learned parameter moves.
         max_grad_norm: The largest global norm, or `inf`.
 
     Returns:
@@ -78,11 +78,13 @@ def optimizer_step(
     checks.check_threshold(max_grad_norm=max_grad_norm)
     before, transformation = _learned(params), optimizer(learning_rate)
     flat, unflatten = ravel_pytree(_learned(grads))
-    flat, _ = optax.clip_by_global_norm(max_grad_norm).update(shard_mean(flat), optax.EmptyState())
+    norm = jnp.linalg.norm(flat := shard_mean(flat))
+    flat *= jnp.where(norm <= max_grad_norm, 1, max_grad_norm / norm).astype(flat.dtype)
     current = _with_hyperparameters(state, transformation.init(before))
     updates, current = transformation.update(unflatten(flat), current, before)
-    stepped = optax.apply_updates(before, updates), trees.cast_like(current, state)
-    after, state = trees.where(learning_rate != 0, stepped, (before, state))
+    # An optimizer with a schedule of its own must still sit out an agent's warm-up.
+    after = trees.where(learning_rate != 0, optax.apply_updates(before, updates), before)
+    state = trees.cast_like(current, state)
 
     def merge(old: PyTree, grad: PyTree, new: PyTree) -> PyTree:
         if is_statistics(old):
