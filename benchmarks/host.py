@@ -104,5 +104,5 @@ def rows() -> Iterator[Row]:
         size = f"{STEPS} x {count}"
         yield Row("Collector", size, "eager", functools.partial(_collections, count))
     for seeds in (1, 8):
-        size = f"8 envs x 64, {seeds} seeds"
+        size = f"{seeds} x 8 envs x 64"
         yield Row("PPO update on Gymnasium", size, "eager", functools.partial(_updates, seeds))

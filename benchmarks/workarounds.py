@@ -104,7 +104,6 @@ CASES: dict[str, Any] = {
         "vmap",
         lambda: _rollout(_SlowStart(position_limit=1e9, angle_limit=1e9), 8),
     ),
-    "argmax_last": _SAMPLE,
     "bound_jit": ("DQN's act", "eager", _acting),
     "compute_once": ("Acrobot rollout", "scan", lambda: _rollout(pj.Acrobot(), 128)),
     "fast_key": ("DQN update", "scan", _dqn),

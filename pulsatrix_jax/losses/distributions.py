@@ -17,7 +17,7 @@ from pulsatrix_jax.core.nans import nan_unless
 from pulsatrix_jax.core.nodes import Polymorphic
 from pulsatrix_jax.core.trees import widen
 from pulsatrix_jax.core.tuning.random import fast_sample
-from pulsatrix_jax.core.tuning.reductions import argmax_last, max_last, sum_last
+from pulsatrix_jax.core.tuning.reductions import max_last, sum_last
 from pulsatrix_jax.core.types import PyTree
 
 
@@ -145,7 +145,7 @@ def _perturbed(log_probs: Array, noise: Array) -> Array:
 
 
 def _best(scores: Array) -> Array:
-    return jnp.where(max_last(scores) > -jnp.inf, argmax_last(scores), -1)
+    return jnp.where(max_last(scores) > -jnp.inf, scores.argmax(-1).astype(jnp.int32), -1)
 
 
 def select(per_action: Array, actions: ArrayLike) -> Array:

@@ -33,7 +33,6 @@ def half_table(x, key):
 
 SAME_NUMBERS = {
     "any_under_vmap": lambda x, key: fusion.any_under_vmap(x > 3),
-    "argmax_last": lambda x, key: reductions.argmax_last(x.round()),
     "bound_jit": lambda x, key: dispatch.bound_jit(lambda a, b: a["x"] - b, {"x": x})(x[::-1]),
     "compute_once": lambda x, key: fusion.compute_once({"x": x}),
     "materialize": lambda x, key: (fusion.materialize(x), fusion.materialize(x > 0)),

@@ -14,7 +14,8 @@ from pulsatrix_jax.core.types import PyTree
 def bound_jit(function: Callable[..., Any], fixed: PyTree) -> Callable[..., Any]:
     """`jit(function)` with its first argument given, which is then not flattened on each call."""
     leaves, structure = jax.tree.flatten(fixed)
-    return functools.partial(_on_leaves(function, structure), jax.device_put(leaves))
+    leaves = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves]
+    return functools.partial(_on_leaves(function, structure), leaves)
 
 
 @functools.lru_cache(maxsize=64)

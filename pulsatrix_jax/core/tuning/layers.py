@@ -20,7 +20,7 @@ def patches(images: Array, kernel: int, stride: int) -> Array:
     """Each window of `[n, height, width, channels]` on the last axis: by row, column, channel.
 
     A convolution is then a matrix product. On a CPU, the gradient of a true one inside a scan is
-    over ten times slower.
+    several times slower.
     """
     _, height, width, _ = images.shape
     # Columns, then rows: 2 * kernel slices in place of kernel ** 2.

@@ -26,20 +26,5 @@ def reduce_last(pair: Callable[..., Array], whole: Callable[..., Array], x: Arra
     return materialize(result) if on_cpu() else result
 
 
-@workaround(plain=lambda x: jnp.argmax(x, -1).astype(jnp.int32))
-def argmax_last(x: Array) -> Array:
-    """The int32 index of the first largest entry.
-
-    It never compares `x` with its maximum: the compiler may compute `x` twice, and round otherwise.
-    """
-    if not 0 < x.shape[-1] <= MAX_WRITTEN_OUT:
-        return jnp.argmax(x, -1).astype(jnp.int32)
-    best, *rest = jnp.unstack(x, axis=-1)
-    place = jnp.zeros(best.shape, jnp.int32)
-    for index, entry in enumerate(rest, 1):
-        best, place = jnp.maximum(best, entry), jnp.where(entry > best, index, place)
-    return materialize(place) if on_cpu() else place
-
-
 sum_last = functools.partial(reduce_last, jnp.add, jnp.sum)
 max_last = functools.partial(reduce_last, jnp.maximum, jnp.max)
