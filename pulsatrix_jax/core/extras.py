@@ -1,7 +1,11 @@
-"""Optional packages, which load only when something needs them."""
+"""Other packages: loading the optional ones, and calling any on its own terms."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from types import ModuleType
+
+import jax
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -15,3 +19,10 @@ def require(module: str, extra: str) -> ModuleType:
         raise ModuleNotFoundError(
             f'{package} is not installed; run: pip install "pulsatrix-jax[{extra}]"', name=package
         ) from error
+
+
+@contextlib.contextmanager
+def default_promotion() -> Iterator[None]:
+    """Other libraries rely on JAX's default promotion, even where our caller has made it strict."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield

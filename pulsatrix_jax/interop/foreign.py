@@ -1,7 +1,6 @@
 """What the adapters share: finding a name in a package, and holding its environment object."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -81,13 +80,6 @@ def _is_hashable(value: Any) -> bool:
     except TypeError:
         return False
     return True
-
-
-@contextlib.contextmanager
-def default_promotion() -> Iterator[None]:
-    """Other libraries rely on JAX's default promotion, even where our caller has made it strict."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 def space_like(source: Source, observation: Any) -> Space:

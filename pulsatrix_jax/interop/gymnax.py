@@ -12,13 +12,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks, extras
+from pulsatrix_jax.core.extras import default_promotion
 from pulsatrix_jax.core.names import find_name
 from pulsatrix_jax.core.spaces import Box, Dict, Discrete, Space, Tuple
 from pulsatrix_jax.core.tuning.random import fast_key
 from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.envs.base import Environment
 from pulsatrix_jax.envs.task import Outcome
-from pulsatrix_jax.interop.foreign import Source, conform, default_promotion, scalars, space_like
+from pulsatrix_jax.interop.foreign import Source, conform, scalars, space_like
 
 # In general an observation may be random, or need the action, so it is kept beside the state. These
 # games draw theirs from the state alone, which costs less than carrying the image.

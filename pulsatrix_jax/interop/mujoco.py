@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks, extras, trees
+from pulsatrix_jax.core.extras import default_promotion
 from pulsatrix_jax.core.keys import as_threefry
 from pulsatrix_jax.core.loops import scan
 from pulsatrix_jax.core.names import find_name
@@ -19,7 +20,7 @@ from pulsatrix_jax.core.spaces import Box, Space
 from pulsatrix_jax.core.types import PyTree
 from pulsatrix_jax.envs.base import Environment
 from pulsatrix_jax.envs.task import Outcome
-from pulsatrix_jax.interop.foreign import Source, conform, default_promotion, scalars, space_like
+from pulsatrix_jax.interop.foreign import Source, conform, scalars, space_like
 from pulsatrix_jax.interop.pruning import PrunedStep
 
 # These reuse one start, lose the final observation, merge the time limit into `done`, or batch.

@@ -9,6 +9,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from pulsatrix_jax.core import checks, trees
+from pulsatrix_jax.core.extras import default_promotion
 from pulsatrix_jax.core.shards import shard_mean
 from pulsatrix_jax.core.types import PyTree, Scalar
 from pulsatrix_jax.networks.modes import is_statistics
@@ -80,8 +81,9 @@ def optimizer_step(
     flat, unflatten = ravel_pytree(_learned(grads))
     norm = jnp.linalg.norm(flat := shard_mean(flat))
     flat *= jnp.where(norm <= max_grad_norm, 1, max_grad_norm / norm).astype(flat.dtype)
-    current = _with_hyperparameters(state, transformation.init(before))
-    updates, current = transformation.update(unflatten(flat), current, before)
+    with default_promotion():
+        current = _with_hyperparameters(state, transformation.init(before))
+        updates, current = transformation.update(unflatten(flat), current, before)
     # An optimizer with a schedule of its own must still sit out an agent's warm-up.
     after = trees.where(learning_rate != 0, optax.apply_updates(before, updates), before)
     state = trees.cast_like(current, state)
