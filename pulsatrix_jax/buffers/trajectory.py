@@ -122,7 +122,8 @@ class TrajectoryBuffer(RingBuffer):
             return new
         # Mark a gap unless these steps continue the previous ones. Those are read from the new
         # ring, since reading the old one would make jax 0.10 copy it.
-        before = new.ring.read(count + jnp.arange(self.num_envs - 1, -1, -1, dtype=jnp.int32))
+        ages = count + jnp.arange(self.num_envs - 1, -1, -1, dtype=jnp.int32)
+        before = new.ring.read(jnp.minimum(ages, new.ring.cursor.size - 1))
         goes_on = before.done | jax.tree.reduce(
             jnp.logical_and,
             jax.tree.map(
