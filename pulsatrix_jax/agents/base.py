@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.agents.acting import Behavior
 from pulsatrix_jax.agents.parallel import in_shards, sharded_initial_state, with_fields
@@ -328,7 +329,7 @@ def run_as_shards(
 def _as_float32(agent: Agent) -> Agent:
     """With x64 on, swept hyperparameters are float64, and would widen the parameters."""
 
-    def narrow(leaf: Any) -> Any:
+    def narrow(leaf: ArrayLike) -> Array:
         leaf = jnp.asarray(leaf)
         return leaf.astype(jnp.float32) if leaf.dtype == jnp.float64 else leaf
 

@@ -1,7 +1,7 @@
 """Proximal policy optimization (Schulman et al. 2017)."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -202,7 +202,7 @@ class PPO(Agent):
         scale = 1 - self.anneal * progress
         clip, rate = scale * self.clip, scale * self.learning_rate
 
-        def descend(carry: Any, inputs: tuple[Batch, Array]) -> tuple[Any, Metrics]:
+        def descend(carry: pj.PyTree, inputs: tuple[Batch, Array]) -> tuple[pj.PyTree, Metrics]:
             (params, optimizer_state), (batch, key) = carry, inputs
             training = network.using(key, train=True)
             grads, metrics = jax.grad(self.loss, has_aux=True)(params, training, batch, clip)

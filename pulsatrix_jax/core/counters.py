@@ -1,19 +1,18 @@
 """Counts that cannot overflow, and sums that do not stall."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from pulsatrix_jax.core.checks import MAX_SIZE
+from pulsatrix_jax.core.types import Scalar
 
 
-def saturating_add(count: Array, amount: Any) -> Array:
+def saturating_add(count: Array, amount: int | Array) -> Array:
     """Add to an int32 count, which stops at 2**31 - 1."""
     return jnp.minimum(count, MAX_SIZE - amount) + amount
 
 
-def compensated_add(total: Array, residual: Array, amount: Any) -> tuple[Array, Array]:
+def compensated_add(total: Array, residual: Array, amount: Scalar) -> tuple[Array, Array]:
     """Kahan's sum. Gives the new total, and as its `residual` what rounding left out of it."""
     amount = amount + residual
     new = total + amount

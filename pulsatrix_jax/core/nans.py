@@ -1,13 +1,12 @@
 """The NaN that stands for bad or missing data, which must not trip `jax_debug_nans` by itself."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 
-def nan_unless(ok: Any, values: Any) -> Array:
+def nan_unless(ok: ArrayLike, values: ArrayLike) -> Array:
     """Return `values` where `ok`, and NaN elsewhere."""
     with jax.debug_nans(False):  # Without jit, the unused NaN would be the result of an operation.
         return jnp.where(ok, values, jnp.nan)

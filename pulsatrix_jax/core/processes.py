@@ -10,6 +10,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from pulsatrix_jax.core.types import PyTree
+
 
 def is_first_process() -> bool:
     """Whether this is the process that writes files and shows progress."""
@@ -42,7 +44,7 @@ def largest_of_all(*numbers: int) -> list[int]:
     return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(0).tolist()
 
 
-def first_seed_here(state: Any) -> Any:
+def first_seed_here(state: PyTree) -> PyTree:
     """Gather row 0 of every leaf onto one device of each process. All must call this."""
     if jax.process_count() == 1:
         return jax.tree.map(lambda x: x[0], state)

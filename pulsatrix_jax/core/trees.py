@@ -1,19 +1,18 @@
 """Small operations on pytrees of arrays."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core.checks import as_array
 from pulsatrix_jax.core.types import PyTree
 
 
-def where(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
+def where(condition: ArrayLike, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """Choose leaf by leaf, with `condition` spanning the leading axes of each."""
 
-    def choose(a: Any, b: Any) -> Any:
+    def choose(a: ArrayLike, b: ArrayLike) -> Array:
         trailing = (1,) * (jnp.ndim(b) - jnp.ndim(condition))
         return jnp.where(jnp.reshape(condition, jnp.shape(condition) + trailing), a, b)
 
@@ -35,7 +34,7 @@ def strongly_typed(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)
 
 
-def widen(array: Any) -> Any:
+def widen(array: ArrayLike) -> Array:
     """Return an array as float32, unless it is float64."""
     array = jnp.asarray(as_array("input", array))
     return array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from pulsatrix_jax.core import checks, trees
 from pulsatrix_jax.core.counters import compensated_add, saturating_add
@@ -41,7 +42,9 @@ class Episode(struct.PyTreeNode):
     """What rounding has left out of `total_reward`."""
 
 
-def check_actions(env: Task, actions: Any, mask: Any, batch_shape: Shape) -> tuple[Any, Any]:
+def check_actions(
+    env: Task, actions: PyTree, mask: Array | None, batch_shape: Shape
+) -> tuple[PyTree, Any]:
     """Return the actions as an array, and which of them are in the space and not masked out."""
     actions, valid = env.action_space.check_actions(actions, batch_shape)
     if mask is None:
@@ -82,7 +85,7 @@ def start_episode_at(env: Task, initial_state: PyTree) -> Episode:
 def observe_physics(env: Task, physics: PyTree) -> PyTree:
     """Observe one instance, in the structure and dtypes of the observation space."""
 
-    def conform(name: str, space: ArraySpace, value: Any) -> Array:
+    def conform(name: str, space: ArraySpace, value: ArrayLike) -> Array:
         array = checks.check_shape(name, value, space.shape)
         got, wanted = array.dtype, np.dtype(space.dtype)
         rounds = jnp.issubdtype(got, jnp.floating) and not jnp.issubdtype(wanted, jnp.floating)
@@ -143,7 +146,7 @@ def is_truncated(env: Task, episode: Episode) -> Array:
 def _like_before(name: str, physics: PyTree, before: PyTree) -> PyTree:
     """Cast new physics to the old dtypes, unless that would round floats or change a shape."""
 
-    def outline(x: Any) -> str:
+    def outline(x: ArrayLike) -> str:
         is_float = jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
         return f"{'float' if is_float else 'whole'}{list(jnp.shape(x))}"
 

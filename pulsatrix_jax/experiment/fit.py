@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pulsatrix_jax.agents.base import Agent, check_agent
+from pulsatrix_jax.agents.base import Agent, State, check_agent
 from pulsatrix_jax.agents.training import count_updates
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.processes import is_first_process
@@ -153,8 +153,8 @@ def _curve(run: Run) -> bytes:
 
 def _evaluated(
     programs: Programs,
-    evaluate: Callable[[Any], Any],
-    state: Any,
+    evaluate: Callable[[State], dict[str, Any]],
+    state: State,
     history: History,
     eval_episodes: int,
     folder: RunFolder | None,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pulsatrix_jax.agents.base import Agent
+from pulsatrix_jax.agents.base import Agent, State
 from pulsatrix_jax.agents.evaluation import play_episodes
 from pulsatrix_jax.agents.training import run_update
 from pulsatrix_jax.core.keys import key_from_seed
@@ -36,33 +36,33 @@ class Programs:
         self.like = self._placed(jax.eval_shape(self.placement.unpad, shapes))
         """The shapes and shardings of the state that is saved and returned."""
 
-    def compile_init(self) -> Callable[[], Any]:
+    def compile_init(self) -> Callable[[], State]:
         """Start compiling `init() -> state`."""
         jitted = jax.jit(_init, static_argnums=0, out_shardings=_shardings(self._working))
         compiled = self._compile(jitted, self._rows)
         return lambda: compiled(self._rows)
 
-    def pad(self, state: Any) -> Any:
+    def pad(self, state: State) -> State:
         """Turn a saved state into a working one."""
         return self._convert(self.placement.pad, state, self._working)
 
-    def unpad(self, state: Any) -> Any:
+    def unpad(self, state: State) -> State:
         """Turn a working state into one with a row for each seed."""
         return self._convert(self.placement.unpad, state, self.like)
 
-    def compile_advance(self) -> Callable[[Any, int, int, int], tuple[Any, Metrics, Any]]:
+    def compile_advance(self) -> Callable[[State, int, int, int], tuple[State, Metrics, Any]]:
         """Start compiling `advance(state, first, stop, updates) -> (state, metrics, finite)`."""
         outputs = _shardings(self._working), self.placement.everywhere
         jitted = jax.jit(_advance, static_argnums=0, donate_argnums=2, out_shardings=outputs)
         compiled = self._compile(jitted, self._working, 0, 0, 1)
 
-        def advance(state: Any, *bounds: int) -> tuple[Any, Metrics, Any]:
+        def advance(state: State, *bounds: int) -> tuple[State, Metrics, Any]:
             state, report = compiled(state, *bounds)
             return state, *jax.device_get(report)
 
         return advance
 
-    def compile_evaluate(self, num_episodes: int) -> Callable[[Any], Metrics]:
+    def compile_evaluate(self, num_episodes: int) -> Callable[[State], Metrics]:
         """Start compiling `evaluate(state)`, which gives each seed's `score_seed`."""
         function = _evaluating(num_episodes)
         jitted = jax.jit(function, static_argnums=0, out_shardings=self.placement.everywhere)
@@ -93,7 +93,7 @@ class Programs:
     def _check_fits(self, what: str, bytes_per_device: int) -> None:
         memory.check_fits(what, bytes_per_device, self.placement.mesh.local_devices)
 
-    def _convert(self, function: Callable[[Any], Any], state: Any, like: Any) -> Any:
+    def _convert(self, function: Callable[[State], State], state: State, like: State) -> Any:
         if len(self._rows) == self.placement.num_seeds:
             return state
         return jax.jit(function, out_shardings=_shardings(like))(state)
@@ -120,18 +120,18 @@ def _init(placement: Placement, agent: Agent, seeds: Array) -> Any:
     return placement.over_devices(one_seed)(seeds, agent)
 
 
-def _advance(placement: Placement, agent: Agent, state: Any, *bounds: Array) -> tuple[Any, Any]:
+def _advance(placement: Placement, agent: Agent, state: State, *bounds: Array) -> tuple[Any, Any]:
     state, *report = placement.over_devices(_update_seeds)(state, agent, *bounds)
     return state, placement.unpad(report)
 
 
 def _update_seeds(
-    state: Any, agent: Agent, first: Array, stop: Array, num_updates: Array
-) -> tuple[Any, Metrics, dict[str, Array]]:
+    state: State, agent: Agent, first: Array, stop: Array, num_updates: Array
+) -> tuple[State, Metrics, dict[str, Array]]:
     """Make updates `first` to `stop - 1`. The bounds are traced, so one program serves all."""
 
     @jax.jit
-    def update(index: Array, state: Any) -> tuple[Any, Metrics]:
+    def update(index: Array, state: State) -> tuple[State, Metrics]:
         return jax.vmap(lambda state: run_update(agent, state, index, num_updates))(state)
 
     blank = jax.tree.map(jnp.zeros_like, update.eval_shape(first, state)[1])
@@ -139,7 +139,7 @@ def _update_seeds(
     return state, *report_on(state, metrics)
 
 
-def report_on(state: Any, metrics: Metrics) -> tuple[Metrics, dict[str, Array]]:
+def report_on(state: State, metrics: Metrics) -> tuple[Metrics, dict[str, Array]]:
     """What the host reads of all seeds: their metrics, and whether their parameters are finite."""
     # NumPy's files cannot hold bfloat16.
     metrics = {
@@ -157,7 +157,7 @@ def _finite_params(params: PyTree) -> dict[str, Array]:
     return parts
 
 
-def score_seed(state: Any, agent: Agent, num_episodes: int) -> Metrics:
+def score_seed(state: State, agent: Agent, num_episodes: int) -> Metrics:
     """One seed's means over an evaluation, and the agent's own scores."""
     episodes = play_episodes(state.key, agent, state, num_episodes)
     return jax.tree.map(jnp.mean, episodes) | agent.scores(state)
@@ -167,7 +167,7 @@ def score_seed(state: Any, agent: Agent, num_episodes: int) -> Metrics:
 def _evaluating(num_episodes: int) -> Callable[..., Any]:
     one_seed = functools.partial(score_seed, num_episodes=num_episodes)
 
-    def _evaluate(placement: Placement, agent: Agent, state: Any) -> Any:
+    def _evaluate(placement: Placement, agent: Agent, state: State) -> State:
         return placement.unpad(placement.over_devices(jax.vmap(one_seed, (0, None)))(state, agent))
 
     return _evaluate

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from pulsatrix_jax.agents.base import State
 from pulsatrix_jax.core.processes import is_first_process, largest_of_all
 from pulsatrix_jax.experiment.interrupts import Interrupts, stop_for
 from pulsatrix_jax.experiment.programs import Programs
@@ -25,7 +26,7 @@ CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 60.0, 0.02
 def train_seeds(
     programs: Programs,
     advance: Callable[..., Any],
-    state: Any,
+    state: State,
     history: History,
     *,
     num_updates: int,

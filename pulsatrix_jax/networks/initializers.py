@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from pulsatrix_jax.core.tuning.layers import orthonormal
 from pulsatrix_jax.core.tuning.random import fast_key
@@ -43,7 +43,7 @@ def orthogonal_initializers(
 def orthogonal(gain: float) -> Callable[..., Array]:
     """An orthogonal initialiser for one kernel, which is safe to vmap."""
 
-    def initialize(key: Array, shape: Shape, dtype: Any = jnp.float32) -> Array:
+    def initialize(key: Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> Array:
         (matrix,) = orthogonal_matrices(key, [(math.prod(shape[:-1]), shape[-1])])
         return (gain * matrix).reshape(shape).astype(dtype)
 

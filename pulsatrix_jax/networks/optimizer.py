@@ -1,7 +1,7 @@
 """One step of any optax optimizer, at a traced learning rate, on any number of shards."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from pulsatrix_jax.core.shards import shard_mean
 from pulsatrix_jax.core.types import PyTree, Scalar
 from pulsatrix_jax.networks.modes import is_statistics
 
-Optimizer: TypeAlias = Callable[[Any], optax.GradientTransformation]
+Optimizer: TypeAlias = Callable[[Scalar], optax.GradientTransformation]
 """A function from a learning rate to an optax transformation, such as `optax.adamw`."""
 
 

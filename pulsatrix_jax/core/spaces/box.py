@@ -116,7 +116,7 @@ class Box(ArraySpace):
                 low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
         return Box(low, high, (count, *self.shape), self.dtype)
 
-    def _bounds(self, shape: Shape, dtype: Any) -> tuple[Array, Array]:
+    def _bounds(self, shape: Shape, dtype: DTypeLike) -> tuple[Array, Array]:
         low, high = _fitted(self.low, dtype, "ceil"), _fitted(self.high, dtype, "floor")
         return jnp.broadcast_to(low, shape), jnp.broadcast_to(high, shape)
 
@@ -126,7 +126,7 @@ def is_bound(bound: Any) -> Any:
     return abs(bound) < np.finfo(np.float32).max
 
 
-def _fitted(bound: Any, dtype: Any, inwards: str) -> Array:
+def _fitted(bound: ArrayLike, dtype: DTypeLike, inwards: str) -> Array:
     """A bound in `dtype`. Among whole numbers, it is the nearest inside the space that fits."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     is_concrete = checks.is_concrete(bound)
@@ -137,7 +137,7 @@ def _fitted(bound: Any, dtype: Any, inwards: str) -> Array:
     return getattr(jnp, inwards)(bound).astype(dtype)
 
 
-def whole_bound(bound: Any, dtype: Any, inwards: str) -> np.ndarray:
+def whole_bound(bound: ArrayLike, dtype: DTypeLike, inwards: str) -> np.ndarray:
     """Round a concrete bound by "ceil" or "floor", to a number that the integer `dtype` holds."""
     limits = jnp.iinfo(dtype)
     # In Python's integers, since a float cannot hold the limits of 64 bits.

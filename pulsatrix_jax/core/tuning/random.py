@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from pulsatrix_jax.core.checks import check_sizes
 from pulsatrix_jax.core.keys import THREEFRY, check_key, key_words
 from pulsatrix_jax.core.loops import scan
 from pulsatrix_jax.core.tuning.fusion import materialize
 from pulsatrix_jax.core.tuning.switches import workaround
-from pulsatrix_jax.core.types import Shape
+from pulsatrix_jax.core.types import Scalar, Shape
 
 _PHILOX = "philox4x32"
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
@@ -81,17 +82,17 @@ def _scramble(x: Array) -> Array:
 
 
 @workaround(plain=lambda sampler, key, shape, dtype: sampler(key, shape, dtype))
-def fast_sample(sampler: Callable[..., Array], key: Array, shape: Shape, dtype: Any) -> Array:
+def fast_sample(sampler: Callable[..., Array], key: Array, shape: Shape, dtype: DTypeLike) -> Array:
     """Call a sampler of `jax.random`, once. With a short last axis, it would not vectorise."""
     return materialize(sampler(fast_key(key), (math.prod(shape),), dtype)).reshape(shape)
 
 
-def _plain_uniforms(key: Array, count: int, low: Any, high: Any) -> list[Array]:
+def _plain_uniforms(key: Array, count: int, low: Scalar, high: Scalar) -> list[Array]:
     return list(jax.random.uniform(key, (count,), float, low, high))
 
 
 @workaround(plain=_plain_uniforms)
-def few_uniforms(key: Array, count: int, low: Any, high: Any) -> list[Array]:
+def few_uniforms(key: Array, count: int, low: Scalar, high: Scalar) -> list[Array]:
     """Draw a few numbers, such as a start state, by scrambling the key as `fast_split` does.
 
     A rollout draws a start for every step. By Philox, that would be a third of CartPole's time.
