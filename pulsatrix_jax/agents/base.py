@@ -210,6 +210,14 @@ class Agent(Polymorphic, abc.ABC):
             total_steps: The run's length.
         """
 
+    def check_steps(self, state: State, steps: Transition) -> None:
+        """Raise `ValueError` if concrete steps do not suit a state. `compiled_learn` calls this.
+
+        Args:
+            state: One seed's state.
+            steps: With leaves `[num_steps, num_envs, ...]`.
+        """
+
     def check_observations(self, observations: PyTree) -> PyTree:
         """Raise `ValueError` unless observations have exactly one batch axis.
 

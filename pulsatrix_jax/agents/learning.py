@@ -39,6 +39,8 @@ def compiled_learn(learn: Learn) -> Learn:
         checks.check_fraction(progress=progress)
         steps = check_rollout(agent.envs.env, steps)
         checks.check_divides("num_shards", agent.num_shards, steps.reward.shape[1])
+        if checks.is_concrete((agent, state, steps)):
+            agent.check_steps(state, steps)
         return compiled(agent, state, checks.as_arrays("progress", progress), steps)
 
     return cast(Learn, checked)

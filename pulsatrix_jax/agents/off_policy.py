@@ -104,6 +104,10 @@ class OffPolicyAgent(Agent):
             expected = f"at most the run's {most:,} steps, or nothing is learned"
             checks.require("learning_starts", expected, lambda x: x <= most, self.learning_starts)
 
+    def check_steps(self, state: OffPolicyState, steps: Transition) -> None:
+        if self.envs.env.frame_stacking and self.num_shards == 1:
+            self.store(state, steps)  # Outside jit, it raises for stacks that it cannot rebuild.
+
     def one_shard(self) -> Self:
         return (
             super()

@@ -72,6 +72,7 @@ SETTINGS: dict[str, dict[str, tuple[int, Settings]]] = {
             300_000,
             _PPO
             | {
+                "learning_rate": 1e-3,
                 "gamma": 0.97,
                 "gae_lambda": 0.8,
                 "entropy_weight": 0.005,
@@ -85,7 +86,7 @@ SETTINGS: dict[str, dict[str, tuple[int, Settings]]] = {
         ),
     },
     "dqn": {
-        "cartpole": (50_000, _DQN),
+        "cartpole": (50_000, _DQN | {"huber_delta": 100.0}),
         "acrobot": (
             100_000,
             _DQN
@@ -127,7 +128,6 @@ SETTINGS: dict[str, dict[str, tuple[int, Settings]]] = {
                 "num_gradient_steps": 32,
                 "target_rate": 0.05,
                 "initial_temperature": 0.1,
-                "target_entropy": 0.0,
                 "learning_starts": 10_000,
                 "hold_noise": True,
             },
@@ -154,7 +154,7 @@ SETTINGS: dict[str, dict[str, tuple[int, Settings]]] = {
             2_000_000,
             _NORMALIZED
             | {
-                "gamma": 0.9,
+                "gamma": 0.95,
                 "lambda_": 0.8,
                 "entropy_weight": 0.003,
                 "num_envs": 32,

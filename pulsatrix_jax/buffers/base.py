@@ -138,6 +138,8 @@ class Buffer(Polymorphic, abc.ABC):
 
         A buffer that stacks frames takes whole stacks here, and keeps the newest frame of each. A
         `TrajectoryBuffer` joins a rollout to the last one only if it starts where that one ended.
+        If it does not, stacks from within an episode cannot be rebuilt. They raise `ValueError`, or
+        if traced make the first rewards NaN.
 
         Args:
             steps: With leaves `[num_steps, num_envs, ...]`.

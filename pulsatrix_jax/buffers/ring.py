@@ -102,6 +102,15 @@ class Ring(struct.PyTreeNode):
         packed = [array.at[rows].get(mode="promise_in_bounds") for array in self.arrays]
         return self.fields.unflatten(packing.unpack(self.fields.leaves, packed))
 
+    def overwrite(self, ages: Array, items: PyTree) -> "Ring":
+        """Replace the stored items of these ages, which must differ."""
+        rows = self._rows(self.cursor.slots(ages))
+        packed = packing.pack(self.fields.leaves, jax.tree.leaves(items))
+        pairs = zip(self.arrays, packed, strict=True)
+        return self.replace(
+            arrays=tuple(x.at[rows].set(new, mode="promise_in_bounds") for x, new in pairs)
+        )
+
     def stored_blocks(self, name: str) -> Iterator[Block]:
         """On disk, a ring is its cursor and the fields of its items, unpacked."""
         name, cursor = name.removesuffix(".ring"), self.cursor

@@ -112,28 +112,34 @@ class TrajectoryBuffer(RingBuffer):
         return self.ring.cursor.capacity - _history(self.frame_stack, self.num_envs)
 
     def extend(self, steps: Transition) -> Self:
+        stacks, count, width = steps.observation, np.size(steps.reward), self.num_envs
         if self.frame_stack:
-            frames = jax.tree.map(
-                lambda x: x[:, :, -1], (steps.observation, steps.next_observation)
-            )
+            frames = jax.tree.map(lambda x: x[:, :, -1], (stacks, steps.next_observation))
             steps = steps.replace(observation=frames[0], next_observation=frames[1])
-        new, count = self.add(steps), np.size(steps.reward)
+        new = self.add(steps)
         if not 0 < count < self.ring.cursor.capacity:
             return new
-        # Mark a gap unless these steps continue the previous ones. Those are read from the new
-        # ring, since reading the old one would make jax 0.10 copy it.
-        ages = count + jnp.arange(self.num_envs - 1, -1, -1, dtype=jnp.int32)
-        before = new.ring.read(jnp.minimum(ages, new.ring.cursor.size - 1))
-        goes_on = before.done | jax.tree.reduce(
-            jnp.logical_and,
-            jax.tree.map(
-                lambda old, x: (old == x[0].astype(old.dtype)).reshape(len(old), -1).all(1),
-                before.next_observation,
-                steps.observation,
-            ),
+        # Read after the write: before it, jax 0.10 would copy the ring.
+        ages, size = count - 1 - jnp.arange(width, dtype=jnp.int32), new.ring.cursor.size
+        first, before = new.ring.read(ages), new.ring.read(jnp.minimum(ages + width, size - 1))
+        joins = (size > count) & (
+            before.done | _equal_rows(before.next_observation, first.observation)
+        ).all()
+        slot = new._time_steps.slots(jnp.uint32(count // width))
+        new = new.replace(gaps=new.gaps.at[slot].max(~joins))
+        if not self.frame_stack or count > self.capacity:
+            return new
+        given = jax.tree.map(lambda x: x[0], stacks)
+        rebuilt = new._read_stacked(ages).observation
+        ok = checks.require(
+            "steps",
+            "frame stacks that begin an episode or go on from the last rollout, since each frame "
+            "is stored once; for others, use a buffer without frame_stack",
+            lambda x: x,
+            _equal_rows(rebuilt, trees.cast_like(given, rebuilt)),
         )
-        slot = new._time_steps.slots(jnp.uint32(count // self.num_envs))
-        return new.replace(gaps=new.gaps.at[slot].max(~goes_on.all()))
+        marked = first.replace(reward=blank_unless(ok.all(), first.reward))
+        return new.replace(ring=new.ring.overwrite(ages, marked))
 
     def with_settings_of(self, other: Self) -> Self:
         return self.replace(view=trees.cast_like(other.view, self.view))
@@ -216,6 +222,14 @@ class TrajectoryBuffer(RingBuffer):
 def _history(frame_stack: int | None, num_envs: int) -> int:
     """Steps kept beyond capacity, and never sampled, to complete the oldest stacks."""
     return ((frame_stack or 1) - 1) * num_envs
+
+
+def _equal_rows(one: PyTree, other: PyTree) -> Array:
+    """Which rows are the same in every leaf, where NaN equals itself."""
+    same = jax.tree.map(
+        lambda a, b: ((a == b) | ((a != a) & (b != b))).reshape(len(a), -1).all(1), one, other
+    )
+    return jax.tree.reduce(jnp.logical_and, same)
 
 
 def _first(flags: Array) -> Array:

@@ -19,7 +19,7 @@ from pulsatrix_jax.experiment.run import Diverged
 USAGE = f"""\
 usage: {PROGRAM} train AGENT ENV [--seeds N] [--total-steps N] [--out DIR] [more flags]
        {PROGRAM} train AGENT ENV --help    every flag, with its preset value
-       {PROGRAM} evaluate DIR [--eval-episodes N] [--video]
+       {PROGRAM} evaluate DIR [--eval-episodes N] [--video] [--module NAME]
        {PROGRAM} list                      the pairs that have a preset
 
 agents: {", ".join(presets.AGENTS)}

@@ -1,6 +1,7 @@
 """`pulsatrix-jax evaluate`."""
 
 import dataclasses
+import importlib
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,8 @@ class EvaluateOptions(Evaluation):
 
     folder: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DIR")]
     """The run's folder."""
+    module: str | None = None
+    """A module to import first, which registers the run's Gymnasium environment."""
 
 
 def run(arguments: list[str]) -> None:
@@ -27,6 +30,8 @@ def run(arguments: list[str]) -> None:
     options = tyro.cli(
         EvaluateOptions, args=arguments, prog=f"{PROGRAM} evaluate", registry=registry
     )
+    if options.module:
+        importlib.import_module(options.module)
     if options.video:
         settings = read_plan(options.folder.expanduser())["settings"]
         check_video(build_from_settings(settings), options.folder)

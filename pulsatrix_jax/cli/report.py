@@ -33,7 +33,9 @@ def report(run: Run, out: Path, video: bool) -> None:
         print(f"Total variation from the target by seed: {distances}")
     for name, values in run.summary.items():
         if name.startswith("env/"):
-            print(f"{name} by seed: {', '.join(f'{value:.4g}' for value in values)}")
+            print(
+                f"{name} by seed: {', '.join('none' if x is None else f'{x:.4g}' for x in values)}"
+            )
     if video:
         write_video(run.agent, state, out)
     print(f"Files: {out}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import sys
 import time
@@ -171,7 +172,10 @@ def _evaluated(
         "env": _env_name(agent),
         "seeds": programs.seeds,
         "eval_returns": eval_returns.tolist(),
-        **{name: values.tolist() for name, values in scores.items()},
+        **{
+            name: [x if math.isfinite(x) else None for x in values.tolist()]
+            for name, values in scores.items()
+        },
         "eval_episodes": eval_episodes,
         "total_steps": total_steps,
         "steps_per_second": total_steps / history.train_seconds,

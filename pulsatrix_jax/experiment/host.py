@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from pulsatrix_jax.agents.base import Agent, State, carried_memory
+from pulsatrix_jax.agents.evaluation import ENDLESS_STEPS
 from pulsatrix_jax.agents.learning import compiled_learn
 from pulsatrix_jax.agents.parallel import with_fields
 from pulsatrix_jax.core import trees
@@ -29,6 +30,11 @@ class HostPrograms(Programs):
     _instances: Instances | None = None
 
     def compile_advance(self) -> Callable[[State, int, int, int], tuple[State, Metrics, Any]]:
+        if type(self.agent).update is not Agent.update:
+            raise ValueError(
+                f"{type(self.agent).__name__} overrides `update`, which a host environment cannot "
+                "run; put that work in `explore` or `learn`"
+            )
         steps, memory = jax.eval_shape(_example_rollout, self.agent, self._working)
         jitted = jax.jit(_learn, static_argnums=0, donate_argnums=2)
         learn = self._compile(jitted, self._working, steps, memory, np.float32(0))
@@ -48,6 +54,13 @@ class HostPrograms(Programs):
         return advance
 
     def compile_evaluate(self, num_episodes: int) -> Callable[[State], Metrics]:
+        if self.agent.env.time_limit is None:
+            print(
+                f"The environment states no time limit, so each of {num_episodes:,} episodes "
+                f"of the evaluation may take {ENDLESS_STEPS:,} steps. Its max_steps sets one.",
+                file=sys.stderr,
+            )
+
         def evaluate(state: State) -> Metrics:
             rows = (jax.tree.map(lambda x, i=i: x[i], state) for i in range(len(self.seeds)))
             scores = [score_seed(row, self.agent, num_episodes) for row in rows]

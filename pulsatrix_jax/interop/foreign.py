@@ -1,6 +1,6 @@
 """What the adapters share: finding a name in a package, and holding its environment object."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import jax
@@ -10,6 +10,12 @@ import numpy as np
 from pulsatrix_jax.core import checks
 from pulsatrix_jax.core.spaces import Box, Dict, Space, Tuple
 from pulsatrix_jax.core.types import PyTree
+
+
+class Identified:
+    """An object whose name and options do not settle what it is, as in a registry that changes."""
+
+    identity: Hashable
 
 
 class Source:
@@ -38,7 +44,8 @@ class Source:
 
     @property
     def _identity(self) -> Any:
-        return (type(self.env), self.name, self.options) if self._by_name else id(self.env)
+        own = self.env.identity if isinstance(self.env, Identified) else None
+        return (type(self.env), self.name, self.options, own) if self._by_name else id(self.env)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Source) and self._identity == other._identity

@@ -35,7 +35,10 @@ def init_network(network: nn.Module, key: Array, *inputs: PyTree) -> PyTree:
                 f"{type(network).__name__}: expected variables that are floats, got "
                 f"{jnp.result_type(leaf)} at {jax.tree_util.keystr(path)}"
             )
-    return {name: x if name == "params" else Statistics(x) for name, x in variables.items()}
+    return {
+        name: x if name == "params" else Statistics(x, jnp.float32(0))
+        for name, x in variables.items()
+    }
 
 
 def apply_network(
@@ -56,7 +59,7 @@ def apply_network(
         key: Feeds `make_rng` under any name. Without one, `has_rng("noise")` and
             `has_rng("dropout")` are false, and `make_rng` gives a fixed key.
         train: Passed on if the network has such an argument. If true, `jax.grad` also gives the
-            change in its statistics, for `optimizer_step`.
+            change in its statistics, which `optimizer_step` averages over such calls.
 
     Returns:
         float32 `[n, width]`.
@@ -72,9 +75,13 @@ def apply_network(
         **mode_arguments(network, train),
     )
     rows, name = len(jax.tree.leaves(inputs)[0]), f"the output of {type(network).__name__}"
+    if isinstance(outputs, tuple):
+        raise ValueError(f"{name}: expected one array; call a recurrent module's own `apply`")
     outputs = checks.check_shape(name, outputs, (rows, width), *[(rows,)] * (width == 1))
     if train and statistics:
-        moved = {name: Statistics(x) for name, x in moved.items()}
+        # The count follows the outputs, so that under `vmap` it is summed as the changes are.
+        call = 0 * jnp.isnan(outputs).sum(dtype=jnp.float32) - 1
+        moved = {name: Statistics(x, statistics[name].calls + call) for name, x in moved.items()}
         decrease = lax.stop_gradient(jax.tree.map(jnp.subtract, statistics, moved))
         outputs = with_changes(outputs, statistics, decrease)
     return outputs.reshape(rows, width).astype(jnp.float32)

@@ -47,12 +47,23 @@ def init_optimizer(optimizer: Optimizer, params: PyTree, learning_rate: Scalar) 
     Returns:
         The state.
     """
-    if not callable(optimizer) or not hasattr(transformation := optimizer(learning_rate), "update"):
+    if not callable(optimizer):
         raise ValueError(
             "optimizer: expected a function from a learning rate to an optax transformation, such "
             f"as optax.adamw or lambda rate: optax.sgd(rate, 0.9), got a {type(optimizer).__name__}"
         )
-    return trees.strongly_typed(transformation.init(_learned(params)))
+    learned = _learned(params)
+    try:
+        with default_promotion():
+            state = (transformation := optimizer(learning_rate)).init(learned)
+            jax.eval_shape(transformation.update, learned, state, learned)
+    except (TypeError, AttributeError) as error:
+        raise ValueError(
+            "optimizer: it must take a traced learning rate, and step on gradients alone. For a "
+            "schedule, chain optax.scale_by_schedule after it. It raised: "
+            + str(error).partition("\n")[0]
+        ) from error
+    return trees.strongly_typed(state)
 
 
 def optimizer_step(
@@ -84,16 +95,18 @@ def optimizer_step(
     with default_promotion():
         current = _with_hyperparameters(state, transformation.init(before))
         updates, current = transformation.update(unflatten(flat), current, before)
-    # An optimizer with a schedule of its own must still sit out an agent's warm-up.
-    after = trees.where(learning_rate != 0, optax.apply_updates(before, updates), before)
-    state = trees.cast_like(current, state)
+    after, current = optax.apply_updates(before, updates), trees.cast_like(current, state)
+    # One with a schedule or an estimate of its own must sit out an agent's warm-up. Adam's moments
+    # take no harm there, and holding them back would cost a copy in every step.
+    if optimizer is not flat_adam:
+        after, current = trees.where(learning_rate != 0, (after, current), (before, state))
 
     def merge(old: PyTree, grad: PyTree, new: PyTree) -> PyTree:
         if is_statistics(old):
-            return jax.tree.map(jnp.subtract, old, shard_mean(grad))
+            return old.after(shard_mean(grad))
         return new.astype(jnp.result_type(old))
 
-    return jax.tree.map(merge, params, grads, after, is_leaf=is_statistics), state
+    return jax.tree.map(merge, params, grads, after, is_leaf=is_statistics), current
 
 
 def adam_state(params: PyTree) -> optax.OptState:

@@ -73,7 +73,7 @@ class RunFolder:
         plan = on_first_process(lambda: read_plan(self.path))
         saved = plan["settings"]
         if plan["version"] == 1:
-            self.agent = migrations.upgrade_agent(self.agent)
+            self.agent = migrations.upgrade_agent(self.agent, saved)
             saved = migrations.upgrade_settings(saved, self.agent)
         differences = describe_differences(
             saved | {"seeds": plan["seeds"]},

@@ -34,7 +34,7 @@ def _build(settings: Any, default: Any = None) -> Any:
     if not isinstance(settings, dict):
         if callable(default) and not isinstance(default, type):
             return _library_function(settings)
-        return float(settings) if settings in ("inf", "-inf") else settings
+        return _number(settings)
 
     if "hash" in settings:
         raise _not_ours("an array of its own")
@@ -64,8 +64,10 @@ def _library_function(name: Any) -> Any:
 def _make_adapter(adapter: Any, source: Any) -> Any:
     """Build another package's environment from its name and options."""
     name = source.get("name") if isinstance(source, dict) else source
-    if not isinstance(source, dict) or not hasattr(adapter, "names") or name not in adapter.names():
+    if not isinstance(source, dict) or not hasattr(adapter, "names"):
         raise _not_ours(name)
+    if name not in adapter.names():
+        raise ValueError(f"{_not_ours(name)}; or import what registers it, as by --module")
     if adapter.needs_download(name):
         raise ValueError(
             f"the run uses {name}, whose files would have to be downloaded. To fetch them, call "
@@ -81,7 +83,12 @@ def _option(value: Any) -> Any:
         if {"hash", "class", "function"} & set(value):
             raise _not_ours("an option that is no plain data")
         return {key: _option(item) for key, item in value.items()}
-    return tuple(map(_option, value)) if isinstance(value, list) else value
+    return tuple(map(_option, value)) if isinstance(value, list) else _number(value)
+
+
+def _number(value: Any) -> Any:
+    """JSON has no infinity, so it is recorded as text."""
+    return float(value) if value in ("inf", "-inf") else value
 
 
 def _own_class(name: Any) -> Any:

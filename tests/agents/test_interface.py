@@ -1,5 +1,6 @@
 """Memory, a public `learn`, any optimizer, and networks with randomness and statistics."""
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -264,3 +265,48 @@ def test_an_overridden_buffer_is_the_one_that_is_used(key):
     buffer = agent.step(agent.init(key))[0].buffer
     assert (buffer.view.n, buffer.view.gamma) == (2, 0.5)
     assert 1.5 < abs(buffer.contents().action).max() <= 2  # The environment's own units.
+
+
+@pytest.mark.parametrize("over_time", [jax.vmap, lambda f: functools.partial(jax.lax.map, f)])
+def test_the_changes_of_many_calls_are_averaged(over_time, key):
+    network, x = Tracked(1), 5 + jax.random.normal(key, (200, 8, 3))
+    params = agents.init_network(network, key, x[0])
+
+    def loss(params):
+        return over_time(
+            lambda x: agents.apply_network(network, params, 1, x, key=key, train=True)
+        )(x).sum()
+
+    moved, _ = agents.adam_step(
+        params, agents.adam_state(params), jax.jit(jax.grad(loss))(params), 0.1, 1.0
+    )
+    expected = {"mean": 0.25 * x.mean((0, 1)), "var": 0.75 + 0.25 * x.var(1).mean(0)}
+    assert_close(moved["batch_stats"]["BatchNorm_0"], expected)
+
+
+def test_an_optimizer_sits_out_the_warm_up_or_says_why_it_cannot_be_used(key):
+    params = jnp.ones(2)
+    state = agents.init_optimizer(optax.contrib.prodigy, params, 1.0)
+    assert_same(
+        agents.optimizer_step(optax.contrib.prodigy, params, state, params, 0.0, 1.0),
+        (params, state),
+    )
+    for optimizer in (
+        optax.lbfgs,
+        lambda rate: optax.adam(optax.warmup_cosine_decay_schedule(0, rate, 1, 9)),
+    ):
+        with pytest.raises(ValueError, match="traced learning rate, and step on gradients alone"):
+            AGENTS["ppo"].replace(optimizer=optimizer).init(key)
+
+
+def test_stacks_that_cannot_be_rebuilt_are_refused(key):
+    agent = DQN(
+        pj.FrameStack(pj.Acrobot(), 3), num_envs=2, capacity=16, batch_size=2, hidden_sizes=()
+    )
+    steps = pj.rollout(key, agent.envs, agent.envs.reset(key)[0], random_policy(agent.envs), 6)[1]
+    state, _ = agent.learn(agent.init(key), row(steps, np.s_[:2]))
+    with pytest.raises(ValueError, match="begin an episode or go on"):
+        agent.learn(state, row(steps, np.s_[4:]))
+    for part, is_bad in ((np.s_[:2], False), (np.s_[2:4], False), (np.s_[4:], True)):
+        buffer = jax.jit(pj.TrajectoryBuffer.extend)(state.buffer, row(steps, part))
+        assert np.isnan(buffer.contents().reward).any() == is_bad

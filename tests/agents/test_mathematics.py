@@ -301,7 +301,7 @@ def test_dqn(prioritized):
 
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_sac(n_step):
-    settings = {"target_rate": 0.3, "initial_temperature": 0.4, "target_entropy": -0.7}
+    settings = {"target_rate": 0.3, "initial_temperature": 0.4, "target_entropy": 0.3}
     agent = SAC(Drift(bound=2.0), n_step=n_step, **REPLAY, **settings)
     state = warmed_up(agent)
     state = state.replace(target_params=shaken(state.params["critics"], 1))
@@ -346,7 +346,7 @@ def test_sac(n_step):
         (terms["policy_loss"], terms["entropy"]), grads["actor"] = jax.value_and_grad(
             policy_loss, has_aux=True
         )(params["actor"])
-        grads["log_temperature"] = terms["entropy"] - 2 * -0.7
+        grads["log_temperature"] = terms["entropy"] - 2 * 0.3
         moved = {name: descend(agent, params[name], moments[name], grads[name]) for name in params}
         params, moments = ({name: x[i] for name, x in moved.items()} for i in (0, 1))
         targets = jax.tree.map(lambda a, b: 0.3 * a + 0.7 * b, params["critics"], targets)
@@ -357,6 +357,7 @@ def test_sac(n_step):
     windows = state.buffer.add(steps).replace(view=pj.Window(n_step))
     *carry, first = learn(state.params, state.optimizer_state, state.target_params, windows)
     params, moments, targets, _, second = learn(*carry)
+    assert abs(first["entropy"] - 0.6) < 0.7  # Or clipping would hide the temperature's gradient.
     expected = {"params": params, "optimizer_state": moments, "target_params": targets}
     assert_matches(after, metrics, expected | {"normalizer": normalizer}, mean_of([first, second]))
 

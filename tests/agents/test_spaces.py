@@ -31,7 +31,9 @@ def test_a_nested_task_is_solved(agent, total_steps, key):
     observations = agent.env.observation_space.sample(key, (50,))
     actions = jax.jit(agent.act, static_argnums=3)(key, state, observations, False)
     assert agent.env.action_space.contains(actions).all()
-    assert jax.eval_shape(lambda: actions) == jax.eval_shape(lambda: agent.env.action_space.zeros((50,)))
+    assert jax.eval_shape(lambda: actions) == jax.eval_shape(
+        lambda: agent.env.action_space.zeros((50,))
+    )
 
 
 def test_discrete_observations_are_one_hot(key):
@@ -168,3 +170,14 @@ def test_frame_stacks_are_stored_singly_and_replayed_whole(key):
 
     for other in (Skipping(pj.CartPole()), pj.Wrapper(pj.FrameStack(pj.CartPole()))):
         assert jax.eval_shape(DQN(other).make_buffer, 0).frame_stack is None
+
+
+@pytest.mark.parametrize("seeds", [(), (2,)])
+def test_learning_from_single_frames_never_copies_the_buffer(seeds, key):
+    agent = DQN(pj.FrameStack(pj.CartPole()), capacity=1e6, hidden_sizes=(), num_gradient_steps=2)
+    init, step = (jax.vmap(f) if seeds else f for f in (agent.init, agent.step))
+    loop = jax.jit(
+        lambda state: jax.lax.scan(lambda x, _: step(x), state, length=3), donate_argnums=0
+    )
+    compiled = loop.lower(jax.eval_shape(init, jax.random.split(key, seeds))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 200_000

@@ -15,6 +15,7 @@ import pytest
 
 import pulsatrix_jax as pj
 from pulsatrix_jax.agents import DQN, IMPALA, MLP, PPO, SAC
+from pulsatrix_jax.storage.migrations.runs import upgrade_agent
 from pulsatrix_jax.storage.migrations.states import as_stored
 from tests.experiment.test_stored import FIXTURES, numbers
 from tests.helpers import assert_close, assert_same, random_policy, row
@@ -138,6 +139,13 @@ def test_a_run_that_was_stored_under_brackets_opens(stored):
     folder, expected = stored
     run = pj.load_run(folder / "hidden[4]", eval_episodes=1)
     assert_close(meaning(run.agent, row(run.state, 1)), expected["ppo-continuous"])
+
+
+def test_a_retuned_preset_gives_way_to_the_stored_value_and_a_users_choice_does_not():
+    agent = pj.agents.preset("dqn", "cartpole").agent
+    assert upgrade_agent(agent, {"huber_delta": 1.0}).huber_delta == 1 != agent.huber_delta
+    assert upgrade_agent(agent, {"huber_delta": 2.0}) == agent
+    assert upgrade_agent(agent.replace(huber_delta=3.0), {"huber_delta": 1.0}).huber_delta == 3
 
 
 def write_archive():

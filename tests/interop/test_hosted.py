@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 
 import pulsatrix_jax as pj
 from pulsatrix_jax.agents import DQN, IMPALA, PPO, SAC
@@ -47,6 +48,16 @@ class Counter(gymnasium.Env):
 
     def close(self):
         self.open.discard(self)
+
+
+class Uneven(Counter):
+    """Lasts 1 step or 8."""
+
+    def step(self, action):
+        self.time += 1
+        done = bool(self.time == (11 if self.id < 0.5 else 18))
+        info = {"score": 0.75, "winner": "me"} if done else {"score": 0, "winner": 0}
+        return {"time": self.time, "id": self.id}, 1.0, done, False, info
 
 
 def fit(agent, total_steps, seeds=1, out=None):
@@ -91,11 +102,6 @@ def test_a_memory_is_carried_on_the_host():
 
 
 def test_evaluation_does_not_favour_short_episodes(key):
-    class Uneven(Counter):
-        def step(self, action):
-            observation, *_ = super().step(action)
-            return observation, 1.0, self.time == (11 if self.id < 0.5 else 18), False, {}
-
     agent = DQN(Gymnasium.wrap(Uneven), **REPLAY)
     state = agent.init(key)
     returns = pj.evaluate(key, agent, state, 401)
@@ -139,6 +145,7 @@ def test_what_cannot_be_traced_says_what_to_use(key):
     shared = gymnasium.make("CartPole-v1")
     for call, message in [
         (lambda: pj.train(key, PPO(env), 2000), "pj.fit"),
+        (lambda: fit(type("Own", (PPO,), {"update": None})(env), 2000), "`explore` or `learn`"),
         (lambda: env.reset(key), "pj.fit"),
         (lambda: fit(PPO(pj.FrameStack(env)), 2000), "wrappers"),
         (lambda: PPO(shared).init(key), "interop.Gymnasium"),
@@ -147,3 +154,42 @@ def test_what_cannot_be_traced_says_what_to_use(key):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_an_environment_that_is_registered_anew_gets_its_own_bounds(key, monkeypatch):
+    def centre(low):
+        kind = type(
+            "Dial", (Counter,), {"action_space": spaces.Box(low, low + 2), "step": Uneven.step}
+        )
+        monkeypatch.setitem(gymnasium.registry, "Dial-v0", EnvSpec("Dial-v0", kind))
+        return PPO(Gymnasium.make("Dial-v0"), hidden_sizes=()).init(key).normalizer.actions.centre
+
+    assert (centre(-1), centre(10)) == (0, 11)
+
+
+def test_each_instances_measures_keep_their_own_values():
+    instances = Gymnasium.wrap(Uneven).launch(range(6))
+    for _ in range(8):
+        instances.step(np.zeros(6, int))
+    assert set(instances.last_length) == {1, 8}
+    assert (
+        instances.last_measures["score"].tolist() == [0.75] * 6
+        and not instances.last_measures["winner"].any()
+    )
+    instances.close()
+
+
+def test_a_module_and_an_infinite_option_come_back(tmp_path, monkeypatch, capsys):
+    registering = (
+        "gymnasium.register('Mine-v0', lambda g: PendulumEnv(g=min(g, 5)), max_episode_steps=2)"
+    )
+    (tmp_path / "mine.py").write_text(
+        f"import gymnasium\nfrom gymnasium.envs.classic_control import *\n{registering}"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    fit(IMPALA(Gymnasium.make("mine:Mine-v0", g=np.inf), **SMALL), 8, out=tmp_path / "run")
+    del gymnasium.registry["Mine-v0"], sys.modules["mine"]
+    assert main(["evaluate", str(tmp_path / "run")]) == 2 and "--module" in capsys.readouterr().err
+    assert (
+        main(["evaluate", str(tmp_path / "run"), "--module", "mine", "--eval-episodes", "1"]) == 0
+    )

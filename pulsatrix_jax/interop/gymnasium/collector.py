@@ -164,9 +164,10 @@ class Collector:
 
     def _measure(self, info: dict[str, Any], done: np.ndarray) -> None:
         """Note the measures of the episodes that have ended. One that `info` lacks is 0."""
-        for name in (*self.last_measures, *(x for x in _SUCCESS if x in info)):
-            before = self.last_measures.get(name, 0)
-            self.last_measures[name] = np.where(done, np.float64(info.get(name, 0)), before)
+        successes = (x for x in _SUCCESS if x in info and np.asarray(info[x]).dtype != object)
+        for name in (*self.last_measures, *successes):
+            values = checks.view_array(f"info[{name!r}]", info.get(name, 0))
+            self.last_measures[name] = np.where(done, values, self.last_measures.get(name, 0.0))
 
     def _convert(self, observations: PyTree) -> PyTree:
         return _map_spaces(

@@ -1,7 +1,6 @@
 """Build Gymnasium's environments, and run them in our spaces."""
 
 import contextlib
-import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from pulsatrix_jax.core.spaces import ArraySpace
 from pulsatrix_jax.core.transition import Transition
 from pulsatrix_jax.core.types import PyTree
-from pulsatrix_jax.interop.foreign import scalars
+from pulsatrix_jax.interop.foreign import Identified, scalars
 from pulsatrix_jax.interop.gymnasium.collector import Collector
 from pulsatrix_jax.interop.gymnasium.spaces import first_categories, import_space
 
@@ -45,7 +44,19 @@ def limited(build: Callable[[], gymnasium.Env], max_steps: int | None) -> gymnas
     return env if max_steps is None else gymnasium.wrappers.TimeLimit(env, max_steps)
 
 
-class Recipe:
+class _Measured(gymnasium.Wrapper):
+    """Gives `info` only at an episode's end, as floats: a batch takes the first instance's type."""
+
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        return self.env.reset(**arguments)[0], {}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        numbers = scalars(info) if terminated or truncated else {}
+        return observation, reward, terminated, truncated, {k: float(x) for k, x in numbers.items()}
+
+
+class Recipe(Identified):
     """How to build instances, and what a trial of one has shown."""
 
     def __init__(self, build: Callable[[int | None], gymnasium.Env]) -> None:
@@ -58,10 +69,13 @@ class Recipe:
             env.reset(seed=0)
             env.action_space.seed(0)
             self.measures = tuple(scalars(env.step(env.action_space.sample())[4]))
+        # Compiled programs depend on the spaces alone.
+        leaves, structure = jax.tree.flatten((self.observation_space, self.action_space))
+        self.identity = structure, *(np.asarray(bound).tobytes() for bound in leaves)
 
     def launch(self, seeds: Sequence[int], max_steps: int | None) -> "Running":
         """Start one instance for each seed."""
-        builders = [functools.partial(self._build, max_steps)] * len(seeds)
+        builders = [lambda: _Measured(self._build(max_steps))] * len(seeds)
         envs = SyncVectorEnv(builders, copy=False, autoreset_mode=AutoresetMode.DISABLED)
         if len({id(env.unwrapped) for env in envs.envs}) < len(seeds):
             raise ValueError("build: expected a new environment from each call, got the same again")

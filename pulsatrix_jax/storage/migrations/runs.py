@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from pulsatrix_jax.agents.base import Agent, State
+from pulsatrix_jax.agents.presets import preset
 from pulsatrix_jax.agents.sac import SAC
 from pulsatrix_jax.buffers import packing
 from pulsatrix_jax.core.spaces.scale import ActionScale
@@ -22,10 +23,25 @@ from pulsatrix_jax.storage.settings import describe_settings, function_name, set
 
 # The settings that bring back version 1's networks, which read every observation as numbers.
 _PLAIN = {"encode_observations": False, "channels_first": False}
+# Version 1's values in the presets that have changed since, so that the same command resumes.
+_RETUNED = {
+    ("dqn", "cartpole"): {"huber_delta": 1.0},
+    ("impala", "pendulum"): {"gamma": 0.9},
+    ("ppo", "pendulum"): {"learning_rate": 2e-3},
+    ("sac", "continuous-mountain-car"): {"target_entropy": 0.0},
+}
 
 
-def upgrade_agent(agent: Agent) -> Agent:
-    """The agent with the networks that version 1 gave it."""
+def upgrade_agent(agent: Agent, saved: dict[str, Any]) -> Agent:
+    """The agent with the networks that version 1 gave it, and a preset's values of that time."""
+    for (name, env), earlier in _RETUNED.items():
+        today = preset(name, env).agent
+        if (type(agent), type(agent.env)) == (type(today), type(today.env)):
+            for setting, value in earlier.items():
+                if saved.get(setting) == value and getattr(agent, setting) == getattr(
+                    today, setting
+                ):
+                    agent = agent.replace(**{setting: value})
     if not needs_encoder(agent.env.observation_space):
         return agent
     fields = {field.name: getattr(agent, field.name) for field in dataclasses.fields(agent)}
