@@ -1,5 +1,6 @@
 """The MuJoCo tasks of Playground and Brax as our environments. The two share one protocol."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -209,9 +210,11 @@ class Brax(MujocoTask):
             {"backend": "mjx"} | options,
         )
         with default_promotion(), jax.ensure_compile_time_eval():
-            try:
-                env = build(name, **options)  # It may be one that the user has registered.
-            except KeyError:
+            env = None
+            if name not in (*_BRAX_TASKS, "swimmer"):
+                with contextlib.suppress(KeyError):  # It may be one that the user has registered.
+                    env = build(name, **options)
+            if env is None:
                 env = build(name := find_name("Brax task", name, cls.names()), **options)
         return cls(Source.of(env, name, options), max_steps=max_steps)
 

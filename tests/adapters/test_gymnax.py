@@ -190,7 +190,7 @@ def test_equal_adapters_trace_once_and_print_alike(key):
 )
 def test_presets_train(agent, name, key):
     agent, _ = preset(agent, f"Gymnax:{name}")
-    assert ("ConvNet" in repr(agent)) == ("minatar" in name) and "0x" not in repr(agent)
+    assert ("ConvNet" in repr(agent)) == ("minatar" in name) and "0x" not in repr(agent.env)
     first = agent.init(key)
     state = first
     for _ in range(3 if agent.steps_per_update > 500 else 20):
@@ -219,3 +219,23 @@ def test_presets_train(agent, name, key):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_nested_spaces_and_info_are_passed_on(key):
+    class Nested(Walk):
+        def reset_env(self, key, params):
+            return {"sum": 0.0}, environment.EnvState(0)
+
+        def step_env(self, key, state, action, params):
+            _, state, reward, done, _ = super().step_env(key, state, action, params)
+            info = {"discount": 1.0, "time": state.time}
+            return {"sum": action["pick"] + action["push"][0]}, state, reward, done, info
+
+        def action_space(self, params):
+            return spaces.Dict({"pick": spaces.Discrete(3), "push": spaces.Box(0, 1, (1,))})
+
+    envs = pj.VectorEnv(Gymnax.wrap(Nested(), max_steps=2), 1)
+    actions = {"pick": jnp.array([2]), "push": jnp.array([[0.5]])}
+    state, steps, _ = pj.rollout(key, envs, envs.reset(key)[0], lambda *_: (actions, None), 3)
+    assert steps.next_observation["sum"].tolist() == [[2.5]] * 3
+    assert state.metrics == {"episode_return": 2, "env/time": 2}

@@ -174,3 +174,25 @@ def test_equal_adapters_trace_once_and_print_alike(adapter, name, printed):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+class Scored(Relay):
+    def reset(self, rng):
+        return super().reset(rng).replace(metrics={"time": 0.0, "row": jnp.zeros(2)})
+
+    def step(self, state, action):
+        state = super().step(state, action)
+        return state.replace(metrics=state.metrics | {"time": state.obs["time"][0]})
+
+
+def test_whole_observations_and_summed_metrics_reach_an_agent(key):
+    env = Brax.wrap(Scored(), observation_key=None, action_repeat=2)
+    assert list(env.observation_space) == ["state", "time"]
+    assert play(key, env, 0.0, 3).next_observation["time"][:, 0, 0].tolist() == [2, 4, 5]
+    agent = pj.agents.PPO(env, num_envs=2, num_steps=4, hidden_sizes=())
+    metrics = agent.step(agent.init(key))[1]
+    assert metrics["env/time"] == 1 + 2 + 3 + 4 + 5 and "env/row" not in metrics
+
+
+def test_the_listed_tasks_are_those_that_brax_registers():
+    assert set(Brax.names()) == set(brax.envs._envs) - {"swimmer"}
