@@ -1,5 +1,6 @@
 """The entry point of `pulsatrix-jax`. It is outside the package so as to run before JAX loads."""
 
+import logging
 import os
 import signal
 import sys
@@ -14,8 +15,21 @@ def main() -> int:
         signal.signal(signal.SIGINT, _stop)
     from pulsatrix_jax.cli import main as run_command
 
+    _quiet_failed_writes()
     signal.signal(signal.SIGINT, previous)
     return run_command()
+
+
+def _quiet_failed_writes() -> None:
+    """Orbax and TensorStore print pages about a full disk, which the command reports in a line."""
+
+    def report(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = report
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
 def _stop(number: int, frame: Any) -> None:

@@ -108,6 +108,16 @@ def test_a_run_that_exceeds_the_address_limit_gets_one_line(tmp_path):
     assert done.returncode == 2 and "needs 14.5 GB of memory" in line
 
 
+def test_a_write_that_the_system_refuses_gets_one_line():
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,) * 2)"
+    flags = ["--total-steps", "1024", "--hidden-sizes", "64", "64", "--num-gradient-steps", "1"]
+    done = command(
+        "train", "dqn", "cartpole", *flags, before=limit, JAX_ENABLE_COMPILATION_CACHE="0"
+    )
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert done.stderr.endswith("checkpoint': File too large\n")
+
+
 def test_ctrl_c_while_importing_is_not_lost():
     swallow = """
 import signal, sys
