@@ -137,7 +137,7 @@ def has_checkpoint(path: Path) -> bool:
 
 def _cause(error: Exception) -> str:
     """The system's own words, out of a message that can run to pages."""
-    code = re.search(r"OS error (\d+)", str(error))
+    code = re.search(r"os_error_code='(\d+)'", str(error))
     return os.strerror(int(code[1])) if code else str(error).partition("\n")[0][:200]
 
 

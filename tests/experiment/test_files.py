@@ -132,7 +132,7 @@ def test_an_extended_run_that_stops_keeps_no_stale_result(out, monkeypatch):
 
 def test_a_full_disk_gets_one_line_and_keeps_the_checkpoint(out, monkeypatch, capsys):
     def full(*_):
-        raise ValueError("RESOURCE_EXHAUSTED: Failed writing [OS error 28: ENOSPC]\n" + "x" * 999)
+        raise ValueError("RESOURCE_EXHAUSTED: Failed writing [os_error_code='28']\n" + "x" * 999)
 
     monkeypatch.setattr(pieces, "write_part", full)
     before = snapshot(out / "checkpoint")

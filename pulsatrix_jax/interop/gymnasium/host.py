@@ -72,7 +72,7 @@ class ActionCheck:
 
     def __call__(self, actions: Any, masks: np.ndarray | None) -> Any:
         """Return the actions in 32 bits, with the fallback for those masked out."""
-        if self._plainly_valid(actions):
+        if self.plainly_valid(actions):
             actions = np.array(actions, np.int32 if self._choices else np.float32)
         else:
             actions = self._space.map(_narrowed, actions, "action")
@@ -92,7 +92,7 @@ class ActionCheck:
             )
         return actions
 
-    def _plainly_valid(self, actions: Any) -> bool:
+    def plainly_valid(self, actions: Any) -> bool:
         """The usual cases, at a fraction of the cost of the full check."""
         if not isinstance(actions, int | np.ndarray | np.generic):
             return False

@@ -133,7 +133,8 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
             )
         if self._ended.any():  # The action of a step that only resets is ignored.
             masks = None if masks is None else np.where(self._ended[:, None], 1, masks)
-            actions = self._action_space.map(self._blanked, actions, "action")
+            if not self._check_actions.plainly_valid(actions):
+                actions = self._action_space.map(self._blanked, actions, "action")
         self._carry, report, following = self._steps.step(
             carry, self._check_actions(actions, masks)
         )
