@@ -1,4 +1,5 @@
 import os
+import signal
 
 import jax
 import pytest
@@ -11,6 +12,9 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_disable_most_optimizations", True)
 # A silent broadcast between ranks is the fault that we most often guard against.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# A shell starts a background job with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick",

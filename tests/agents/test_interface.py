@@ -218,7 +218,11 @@ def test_agents_train_in_training_mode_and_act_out_of_it(name, networks, key, tm
     env = pj.Acrobot() if name == "dqn" else pj.Pendulum()
     agent = AGENTS[name].replace(env=env, **networks)
     state, _ = agent.step(agent.init(key))
-    means = [x for path, x in jax.tree.leaves_with_path(state.params) if path[-1].key == "mean"]
+    means = [
+        x
+        for path, x in jax.tree.leaves_with_path(state.params)
+        if path[-1] == jax.tree_util.DictKey("mean")
+    ]
     assert len(means) == {"dqn": 1, "sac": 3}.get(name, 2) and all(x.any() for x in means)
     observations = env.observation_space.sample(key, (9,))
     act = jax.jit(agent.act)
