@@ -9,7 +9,8 @@ import re
 import sys
 import warnings
 from typing import Any
-from unittest import mock
+
+from pulsatrix_jax.core.tuning.switches import choosing_for
 
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
 
@@ -96,7 +97,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     print_header("Work", "Size", "Library", "Loop iterations", "Kernel launches")
     # Some choices, such as the sum tree's width, are made for the default backend.
-    with mock.patch("jax.default_backend", return_value="gpu"):
+    with choosing_for("gpu"):
         for words in [sys.argv[1:]] if sys.argv[1:] else map(str.split, CHOSEN):
             row = next(suite.rows(words))
             size = row.size + (f", {row.seeds:,} seeds" if row.interface == "vmap" else "")

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -10,6 +11,9 @@ jax.config.update("jax_num_cpu_devices", 2)
 # Compiling is most of the suite's time, and this turns off LLVM's optimiser, not XLA's. The tests
 # that start the command, and the notebooks, run with both.
 jax.config.update("jax_disable_most_optimizations", True)
+# Tracing and lowering are most of the rest: spare them stack traces and frequent collections.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 20, 100)
 # A silent broadcast between ranks is the fault that we most often guard against.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
