@@ -18,6 +18,7 @@ NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 REPLAY = {**SMALL, "capacity": 64, "batch_size": 8, "num_gradient_steps": 2, "learning_starts": 0}
 
 
+@pytest.mark.slow
 def test_ppo_balances_the_continuous_pole(key):
     agent, total_steps = pj.agents.preset("ppo", "continuous-cartpole")
 
@@ -51,6 +52,7 @@ def test_one_call_sweeps_seeds_learning_rates_and_gravity():
     assert len(np.unique(jax.tree.leaves(swept)[-1].reshape(4, -1), axis=0)) == 4
 
 
+@pytest.mark.slow
 def test_prioritized_dqn_over_seeds_and_learning_rates_has_no_nan():
     def run(seed, learning_rate):
         agent = pj.agents.preset("dqn", "cartpole").agent.replace(

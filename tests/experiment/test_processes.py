@@ -12,6 +12,8 @@ import pulsatrix_jax as pj
 from tests.helpers import assert_same
 
 TRAIN = "train ppo cartpole --num-envs 4 --num-steps 4 --num-epochs 1 --hidden-sizes 8"
+pytestmark = pytest.mark.slow
+
 MAIN = "import sys; from pulsatrix_jax.cli import main; sys.exit(main())"
 # Runs `action` just before a call of a function, `when` it is the chosen one.
 TRAP = """
