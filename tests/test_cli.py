@@ -18,6 +18,7 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_ppo_solves_cartpole(tmp_path):
     # In a process of its own it has one device, as on a user's machine, where the tests have two.
     code = "import sys; from pulsatrix_jax.cli import main; sys.exit(main())"
@@ -101,6 +102,7 @@ def command(*arguments, before="", **variables):
     )
 
 
+@pytest.mark.slow
 def test_a_run_that_exceeds_the_address_limit_gets_one_line(tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_AS, (8 * 2**30,) * 2)"
     done = command("train", "dqn", "cartpole", "--capacity", "3e8", before=limit)
@@ -108,6 +110,7 @@ def test_a_run_that_exceeds_the_address_limit_gets_one_line(tmp_path):
     assert done.returncode == 2 and "needs 14.5 GB of memory" in line
 
 
+@pytest.mark.slow
 def test_a_write_that_the_system_refuses_gets_one_line():
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000,) * 2)"
     flags = ["--total-steps", "1024", "--hidden-sizes", "64", "64", "--num-gradient-steps", "1"]
@@ -133,6 +136,7 @@ sys.meta_path.insert(0, Finder())"""
     assert (done.returncode, done.stdout, done.stderr) == (130, "", "pulsatrix-jax: interrupted\n")
 
 
+@pytest.mark.slow
 def test_the_cache_heals_and_keeps_the_users_size(tmp_path):
     code = """
 import jax, sys

@@ -244,7 +244,7 @@ def test_agents_run_while_debugging(name, key):
     assert not any(np.isnan(x) for x in metrics.values())
 
 
-@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("jit", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_fit_runs_while_debugging(jit, tmp_path):
     agent = AGENTS["ppo"].replace(env=pj.Pendulum(max_steps=3))
     with debugging(jit), jax.default_device(jax.devices()[0]):
